@@ -1,0 +1,217 @@
+"""The contract of every kernel, written as plain PyTorch. The C++ and Triton backends override it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from crg_kernels.ops.graphs import CudaGraph
+
+TEXT, VISUAL, PADDING = 0, 1, -1
+
+
+class Attention(NamedTuple):
+    """What attention reads: R independent rows for each of B sequences.
+
+    A row sees the cached keys in its span that are not padding, and its own key, which is text.
+    Whatever else the cache holds, NaN included, has no influence.
+    """
+
+    q: Tensor  # [B, R, H, D]
+    k: Tensor  # [B, R, Hkv, D], each row's own key
+    v: Tensor  # [B, R, Hkv, D]
+    keys: Tensor  # [B, Hkv, T, D], never written
+    values: Tensor  # [B, Hkv, T, D], never written
+    kinds: Tensor  # [B, T] int8: TEXT, VISUAL or PADDING
+    span: Tensor  # [B, R, 2] int32: [start, end), clipped to [0, T]
+    gates: Tensor  # [B, R, H, 2] fp32: (g_vis, g_txt)
+    scale: float
+    window: int = 0  # If set, a row sees at most this many keys, its own included.
+    softcap: float = 0.0  # If set, a score s becomes softcap * tanh(s / softcap).
+
+
+class Kernels:
+    """One backend's kernels. Each writes into tensors that the caller owns and accumulates in fp32.
+
+    Tensors may have any strides, except that the last dimension is contiguous. Activations have
+    the weights' dtype or `activation_dtype` of it. No kernel reads a value back to the host.
+    """
+
+    name = "torch"
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """The dtype in which this backend prefers activations."""
+        return weights
+
+    def capture(self, region: Callable[["Kernels"], None], device: torch.device) -> Callable[[], None]:
+        """Turn a region into one call that replays it on the same tensors.
+
+        The region may only take views and call the kernels that it is handed, and running it twice
+        must give what running it once does.
+        """
+        run = partial(region, self)
+        return CudaGraph(run, device) if device.type == "cuda" else run
+
+    def attention(
+        self, a: Attention, out: Tensor | None, routes: Tensor | None, stats: Tensor | None
+    ) -> None:
+        """Route attention. Outputs that are None are skipped.
+
+        out     [B, R, H, D]          g_vis * O_vis + g_txt * O_txt
+        routes  [B, R, H, 2, D] fp32  (O_vis, O_txt), ungated
+        stats   [B, R, H, 2] fp32     the largest score m, and the sum of exp(score - m)
+        """
+        for target, result in zip((out, routes, stats), attend(a), strict=True):
+            if target is not None:
+                target.copy_(result)
+
+    def attention_backward(
+        self,
+        a: Attention,
+        grad: Tensor,
+        routes: Tensor,
+        stats: Tensor,
+        effects: Tensor,
+        dq: Tensor,
+        dk: Tensor,
+        dv: Tensor,
+    ) -> None:
+        """From G = `grad` [B, R, H, D] and the forward's `routes` and `stats`, in one pass over the cache:
+
+        effects     [B, R, H, 2] fp32  (<G, O_vis>, <G, O_txt>), which is the gradient of the gates
+        dq, dk, dv  like q, k and v    the gradients of the row's own query, key and value
+        """
+        rows = _Rows(a)
+        g = rows.grouped(grad)
+        inner = (_wide(grad)[..., None, :] * routes).sum(-1)
+        gates = rows.grouped(a.gates)
+        gate = torch.where(rows.visual, gates[..., :1], gates[..., 1:])
+        p = rows.scores.softmax(-1)
+        dp = gate * rows.dot(g, rows.values, a.v)
+        ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * a.scale
+        if a.softcap:
+            ds = ds * (1 - (rows.scores / a.softcap).square()).clamp(min=0)
+        effects.copy_(inner)
+        dq.copy_(rows.mix(ds, rows.keys, a.k))
+        dk.copy_((ds[..., -1:] * rows.grouped(a.q)).sum(3))
+        dv.copy_(((p * gate)[..., -1:] * g).sum(3))
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        out: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> None:
+        """out [N, O] = x [N, I] @ weight [O, I].T + bias [O] + residual [N, O]."""
+        addend = bias if residual is None else residual
+        if addend is None:
+            torch.mm(x, weight.T, out=out)
+        else:
+            torch.addmm(addend, x, weight.T, out=out)
+        if bias is not None and residual is not None:
+            out += bias
+
+    def linear_backward(self, grad: Tensor, weight: Tensor, out: Tensor, accumulate: bool = False) -> None:
+        """out [N, I] (+)= grad [N, O] @ weight [O, I]."""
+        if accumulate:
+            out.addmm_(grad, weight)
+        else:
+            torch.mm(grad, weight, out=out)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        """RMS-normalise each group of W columns of x [N, G * W], and scale it by weight [W]."""
+        unit, _ = _normalised(x, len(weight), eps)
+        out.copy_((unit * weight).flatten(1))
+
+    def rms_norm_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False
+    ) -> None:
+        """out (+)= the gradient of `rms_norm` with respect to x. `out` may be `grad`."""
+        unit, inverse = _normalised(x, len(weight), eps)
+        g = _wide(grad).view_as(unit) * weight
+        dx = (inverse * (g - unit * (g * unit).mean(-1, keepdim=True))).flatten(1)
+        out.copy_(dx + out if accumulate else dx)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> None:
+        """Rotate the two halves of each head of x [N, heads * D] in place; cos and sin are [N, D / 2] fp32.
+
+        The inverse rotation is also the backward pass.
+        """
+        low, high = _wide(x).unflatten(1, (-1, 2, cos.shape[1])).unbind(2)
+        cos, sin = cos[:, None], (-sin if inverse else sin)[:, None]
+        x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1).flatten(1))
+
+    def swiglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
+        """out = silu(gate) * up, all [N, W]."""
+        out.copy_(F.silu(_wide(gate)) * up)
+
+    def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
+        """The gradients of `swiglu` with respect to its two inputs."""
+        gate = _wide(gate)
+        sigmoid = gate.sigmoid()
+        d_gate.copy_(sigmoid * (1 + gate * (1 - sigmoid)) * up * grad)
+        d_up.copy_(sigmoid * gate * grad)
+
+
+def attend(a: Attention) -> tuple[Tensor, Tensor, Tensor]:
+    """(out, routes, stats) of `Kernels.attention`, differentiable with respect to the cache too."""
+    rows = _Rows(a)
+    top = rows.scores.amax(-1, keepdim=True)
+    weights = (rows.scores - top).exp()
+    total = weights.sum(-1, keepdim=True)
+    alpha = weights / total
+    routes = torch.stack([rows.mix(alpha * on, rows.values, a.v) for on in (rows.visual, ~rows.visual)], 3)
+    out = (a.gates[..., None] * routes).sum(3).to(a.q.dtype)
+    return out, routes, torch.cat([top, total], -1).flatten(2, 3)
+
+
+class _Rows:
+    """Scores as [B, R, Hkv, H / Hkv, T + 1], with each row's own key last."""
+
+    def __init__(self, a: Attention) -> None:
+        self.kv_heads, length = a.keys.shape[1:3]
+        position = torch.arange(length, device=a.q.device)
+        start, end = a.span[..., :1], a.span[..., 1:].clamp(max=length)
+        if a.window:
+            start = torch.maximum(start, end - (a.window - 1))
+        seen = (position >= start) & (position < end) & (a.kinds >= 0)[:, None]  # [B, R, T]
+        used = seen.any(1)[:, None, :, None]
+        self.keys, self.values = (_wide(torch.where(used, x, 0)) for x in (a.keys, a.values))
+        self.visual = F.pad(a.kinds > 0, (0, 1))[:, None, None, None]
+        scores = self.dot(self.grouped(a.q), self.keys, a.k) * a.scale
+        if a.softcap:
+            scores = a.softcap * torch.tanh(scores / a.softcap)
+        self.scores = scores.masked_fill(~F.pad(seen, (0, 1), value=True)[:, :, None, None], -torch.inf)
+
+    def grouped(self, x: Tensor) -> Tensor:
+        return _wide(x).unflatten(2, (self.kv_heads, -1))
+
+    @staticmethod
+    def dot(x: Tensor, cached: Tensor, own: Tensor) -> Tensor:
+        last = (x * own[:, :, :, None]).sum(-1, keepdim=True)
+        return torch.cat([torch.einsum("brkgd,bktd->brkgt", x, cached), last], -1)
+
+    @staticmethod
+    def mix(weights: Tensor, cached: Tensor, own: Tensor) -> Tensor:
+        mixed = torch.einsum("brkgt,bktd->brkgd", weights[..., :-1], cached)
+        return (mixed + weights[..., -1:] * own[:, :, :, None]).flatten(2, 3)
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that results accumulate in: fp32, or fp64 for fp64 inputs."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(wide_dtype(x.dtype))
+
+
+def _normalised(x: Tensor, width: int, eps: float) -> tuple[Tensor, Tensor]:
+    groups = _wide(x).unflatten(1, (-1, width))
+    inverse = (groups.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return groups * inverse, inverse

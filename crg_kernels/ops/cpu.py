@@ -1,0 +1,90 @@
+"""The C++ backend."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from crg_kernels import _C  # type: ignore[attr-defined]
+from crg_kernels.ops.contract import Attention, Kernels
+
+INSTRUCTION_SETS: list[str] = _C.instruction_sets()  # Those that this processor runs, fastest first.
+THREADED: bool = _C.threaded
+
+
+class CpuKernels(Kernels):
+    """Runs each kernel at once or, given a `program`, appends it there.
+
+    A row's result never depends on which other rows share the call.
+    """
+
+    name = "cpu"
+
+    def __init__(self, instruction_set: str = INSTRUCTION_SETS[0], program: Any = None) -> None:
+        self.instruction_set = instruction_set
+        self._program = program
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def capture(self, region: Callable[[Kernels], None], device: torch.device) -> Callable[[], None]:
+        program = _C.Program(self.instruction_set)
+        region(CpuKernels(self.instruction_set, program))
+        return lambda: program.run(torch.get_num_threads())
+
+    def _launch(self, kernel: str, tensors: tuple[Tensor | None, ...], *scalars: float) -> None:
+        capsules = [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
+        if self._program is None:
+            _C.run(self.instruction_set, torch.get_num_threads(), kernel, capsules, scalars)
+        else:
+            self._program.append(kernel, capsules, scalars)
+
+    def attention(
+        self, a: Attention, out: Tensor | None, routes: Tensor | None, stats: Tensor | None
+    ) -> None:
+        self._launch("attention", (*a[:8], out, routes, stats), *a[8:])
+
+    def attention_backward(
+        self,
+        a: Attention,
+        grad: Tensor,
+        routes: Tensor,
+        stats: Tensor,
+        effects: Tensor,
+        dq: Tensor,
+        dk: Tensor,
+        dv: Tensor,
+    ) -> None:
+        self._launch("attention_backward", (*a[:8], grad, routes, stats, effects, dq, dk, dv), *a[8:])
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        out: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> None:
+        self._launch("linear", (x, weight, out, bias, residual))
+
+    def linear_backward(self, grad: Tensor, weight: Tensor, out: Tensor, accumulate: bool = False) -> None:
+        self._launch("linear_backward", (grad, weight, out), accumulate)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        self._launch("rms_norm", (x, weight, out), eps)
+
+    def rms_norm_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False
+    ) -> None:
+        self._launch("rms_norm_backward", (x, weight, out, grad), eps, accumulate)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> None:
+        self._launch("rope", (x, cos, sin), inverse)
+
+    def swiglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
+        self._launch("swiglu", (gate, up, out))
+
+    def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
+        self._launch("swiglu_backward", (grad, gate, up, d_gate, d_up))
