@@ -1,0 +1,90 @@
+// RMS norm, RoPE and SwiGLU, forward and backward.
+#pragma once
+
+#include "simd.h"
+
+namespace crg {
+namespace {
+
+// Calls body(r, start, count) for this thread's share of the groups of `width` columns of x.
+template <class F> CRG_INLINE void for_groups(const View& x, Index width, const Team& team, F&& body) {
+  const Index groups = ceil_div(x.shape[1], width);
+  const auto [begin, end] = share(team, x.shape[0] * groups);
+  for (Index task = begin; task < end; ++task) {
+    const Index start = task % groups * width;
+    body(task / groups, start, min(width, x.shape[1] - start));
+  }
+}
+
+inline float inverse_rms(Row x, double eps) {
+  Vec squares{};
+  for (Index i = 0; i < x.length; i += kLanes) squares = fma(x.get(i), x.get(i), squares);
+  return float(1 / __builtin_sqrt(double(sum(squares)) / x.length + eps));
+}
+
+void rms_norm(const Arguments& a, const Team& team) {
+  const Row weight = row(a.tensors[1]);
+  for_groups(a.tensors[0], weight.length, team, [&](Index r, Index start, Index width) {
+    const Row x = row(a.tensors[0], r).part(start, width), out = row(a.tensors[2], r).part(start, width);
+    const float inverse = inverse_rms(x, a.scalars[0]);
+    for (Index i = 0; i < width; i += kLanes) out.set(i, x.get(i) * inverse * weight.get(i));
+  });
+}
+
+void rms_norm_backward(const Arguments& a, const Team& team) {
+  const Row weight = row(a.tensors[1]);
+  const bool accumulate = a.scalars[1] != 0;
+  for_groups(a.tensors[0], weight.length, team, [&](Index r, Index start, Index width) {
+    const Row x = row(a.tensors[0], r).part(start, width), out = row(a.tensors[2], r).part(start, width);
+    const Row grad = row(a.tensors[3], r).part(start, width);
+    const float inverse = inverse_rms(x, a.scalars[0]);
+    Vec along{};
+    for (Index i = 0; i < width; i += kLanes) along = fma(grad.get(i) * weight.get(i), x.get(i) * inverse, along);
+    const Vec minus_mean = splat(-sum(along) / width);
+    for (Index i = 0; i < width; i += kLanes) {
+      const Vec dx = fma(x.get(i) * inverse, minus_mean, grad.get(i) * weight.get(i)) * inverse;
+      out.set(i, accumulate ? dx + out.get(i) : dx);
+    }
+  });
+}
+
+void rope(const Arguments& a, const Team& team) {
+  const Index half = a.tensors[1].shape[1];
+  const float direction = a.scalars[0] != 0 ? -1.f : 1.f;
+  for_groups(a.tensors[0], 2 * half, team, [&](Index r, Index start, Index) {
+    const Row x = row(a.tensors[0], r), low = x.part(start, half), high = x.part(start + half, half);
+    for (Index i = 0; i < half; i += kLanes) {
+      const Vec cos = row(a.tensors[1], r).get(i), sin = row(a.tensors[2], r).get(i) * direction;
+      const Vec l = low.get(i), h = high.get(i);
+      low.set(i, fma(l, cos, -h * sin));
+      high.set(i, fma(h, cos, l * sin));
+    }
+  });
+}
+
+constexpr Index kElementwiseGroup = 256;
+
+void swiglu(const Arguments& a, const Team& team) {
+  for_groups(a.tensors[0], kElementwiseGroup, team, [&](Index r, Index start, Index count) {
+    const Row gate = row(a.tensors[0], r), up = row(a.tensors[1], r), out = row(a.tensors[2], r);
+    for (Index i = start; i < start + count; i += kLanes) {
+      const Vec g = gate.get(i);
+      out.set(i, g / (1.f + exp(-g)) * up.get(i));
+    }
+  });
+}
+
+void swiglu_backward(const Arguments& a, const Team& team) {
+  for_groups(a.tensors[0], kElementwiseGroup, team, [&](Index r, Index start, Index count) {
+    const Row grad = row(a.tensors[0], r), gate = row(a.tensors[1], r), up = row(a.tensors[2], r);
+    const Row d_gate = row(a.tensors[3], r), d_up = row(a.tensors[4], r);
+    for (Index i = start; i < start + count; i += kLanes) {
+      const Vec g = gate.get(i), s = sigmoid(g), scaled = grad.get(i) * s;
+      d_gate.set(i, scaled * up.get(i) * fma(g, 1.f - s, splat(1.f)));
+      d_up.set(i, scaled * g);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace crg

@@ -1,0 +1,102 @@
+// Checks a call's tensors against its kernel's signature, so that no kernel reads or writes out of bounds.
+#pragma once
+
+#include <cstring>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "dlpack.h"
+
+namespace crg {
+
+enum class Accepts { floating, f32, i32, i8 };
+
+struct Parameter {
+  const char* name;
+  const char* dims;  // A letter is one size throughout the call; a digit is itself.
+  Accepts accepts = Accepts::floating;
+  bool optional = false;
+};
+
+struct Signature {
+  std::vector<Parameter> tensors;
+  std::size_t scalars = 0;
+  char part = 0, whole = 0;  // If set, `multiple * part` must be positive and divide `whole`.
+  Index multiple = 1;
+};
+
+inline const std::map<std::string, Signature>& signatures() {
+  constexpr Accepts any = Accepts::floating, f32 = Accepts::f32;
+  const auto attention = [](std::vector<Parameter> rest) {
+    rest.insert(rest.begin(), {{"q", "BRHD"}, {"k", "BRKD"}, {"v", "BRKD"}, {"keys", "BKTD"}, {"values", "BKTD"},
+                               {"kinds", "BT", Accepts::i8}, {"span", "BR2", Accepts::i32}, {"gates", "BRH2", Accepts::f32}});
+    return Signature{rest, 3, 'K', 'H'};
+  };
+  static const std::map<std::string, Signature> all = {
+      {"attention", attention({{"out", "BRHD", any, true}, {"routes", "BRH2D", f32, true}, {"stats", "BRH2", f32, true}})},
+      {"attention_backward", attention({{"grad", "BRHD"}, {"routes", "BRH2D", f32}, {"stats", "BRH2", f32},
+                                        {"effects", "BRH2", f32}, {"dq", "BRHD"}, {"dk", "BRKD"}, {"dv", "BRKD"}})},
+      {"linear", {{{"x", "NI"}, {"weight", "OI"}, {"out", "NO"}, {"bias", "O", any, true}, {"residual", "NO", any, true}}}},
+      {"linear_backward", {{{"grad", "NO"}, {"weight", "OI"}, {"out", "NI"}}, 1}},
+      {"rms_norm", {{{"x", "NC"}, {"weight", "W"}, {"out", "NC"}}, 1, 'W', 'C'}},
+      {"rms_norm_backward", {{{"x", "NC"}, {"weight", "W"}, {"out", "NC"}, {"grad", "NC"}}, 2, 'W', 'C'}},
+      {"rope", {{{"x", "NC"}, {"cos", "NW"}, {"sin", "NW"}}, 1, 'W', 'C', 2}},
+      {"swiglu", {{{"gate", "NC"}, {"up", "NC"}, {"out", "NC"}}}},
+      {"swiglu_backward", {{{"grad", "NC"}, {"gate", "NC"}, {"up", "NC"}, {"d_gate", "NC"}, {"d_up", "NC"}}}},
+  };
+  return all;
+}
+
+inline bool accepted(Dtype dtype, Accepts accepts) {
+  switch (accepts) {
+    case Accepts::f32: return dtype == Dtype::f32;
+    case Accepts::i32: return dtype == Dtype::i32;
+    case Accepts::i8: return dtype == Dtype::i8;
+    default: return dtype != Dtype::i32 && dtype != Dtype::i8;
+  }
+}
+
+// Throws std::invalid_argument, naming the tensor at fault.
+inline Arguments checked(const std::string& kernel, const pybind11::list& capsules, const pybind11::tuple& scalars) {
+  const auto found = signatures().find(kernel);
+  if (found == signatures().end()) throw std::invalid_argument("there is no kernel " + kernel);
+  const Signature& signature = found->second;
+  if (capsules.size() != signature.tensors.size() || scalars.size() != signature.scalars) {
+    throw std::invalid_argument(kernel + ": wrong number of arguments");
+  }
+  Arguments arguments;
+  Index sizes['Z' + 1];
+  for (int c = '0'; c <= 'Z'; ++c) sizes[c] = c <= '9' ? c - '0' : -1;
+  for (std::size_t i = 0; i < signature.tensors.size(); ++i) {
+    const Parameter& parameter = signature.tensors[i];
+    if (parameter.optional && capsules[i].is_none()) continue;
+    try {
+      const int dims = int(std::strlen(parameter.dims));
+      const View& view = arguments.tensors[i] = view_of(capsules[i], dims);
+      if (!accepted(view.dtype, parameter.accepts)) throw std::invalid_argument("has the wrong dtype");
+      for (int d = 0; d < dims; ++d) {
+        Index& size = sizes[int(parameter.dims[d])];
+        if (size < 0) size = view.shape[d];
+        if (size != view.shape[d]) {
+          throw std::invalid_argument("must have size " + std::to_string(size) + " in dimension " + std::to_string(d));
+        }
+      }
+    } catch (const std::invalid_argument& error) {
+      throw std::invalid_argument(kernel + ": " + parameter.name + " " + error.what());
+    }
+  }
+  if (sizes[int('D')] == 0 || sizes[int('I')] == 0 || sizes[int('O')] == 0) {
+    throw std::invalid_argument(kernel + ": heads and weights cannot be empty");
+  }
+  if (signature.part) {
+    const Index part = sizes[int(signature.part)] * signature.multiple, whole = sizes[int(signature.whole)];
+    if (part == 0 || whole == 0 || whole % part) {
+      throw std::invalid_argument(kernel + ": " + std::to_string(whole) + " is not a multiple of " + std::to_string(part));
+    }
+  }
+  for (std::size_t i = 0; i < signature.scalars; ++i) arguments.scalars[i] = scalars[i].cast<double>();
+  return arguments;
+}
+
+}  // namespace crg
