@@ -1,0 +1,199 @@
+"""Tile sizes and launches. Nothing here depends on a tensor's contents, so every call can be captured."""
+
+from contextlib import nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from crg_kernels.errors import BackendError, InputError
+from crg_kernels.ops.contract import Attention, Kernels
+from crg_kernels.ops.triton import backward, forward, rowwise
+
+_MAX_HEAD_SIZE = 512
+_MAX_SPLITS = 64
+_PROGRAMS_PER_PROCESSOR = 2
+_ELEMENTWISE_BLOCK = 1024
+
+# Left to itself, ptxas spills a few values to make room for programs that we never launch.
+_ALL_REGISTERS = {} if torch.version.hip else {"maxnreg": 255}
+
+
+class _Tile(NamedTuple):
+    fewest: int  # queries
+    most: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# By head size: tiles that compile without spills and fit the shared memory of sm_80, sm_89 and sm_90.
+# fp32 products do not use the tensor cores, and keep their operands in registers.
+_TILES_16 = {128: _Tile(16, 32, 64, 4, 3), 256: _Tile(16, 16, 32, 4, 3), 512: _Tile(16, 16, 16, 8, 3)}
+_TILES_32 = {128: _Tile(4, 8, 16, 4, 3), 256: _Tile(4, 8, 16, 8, 3), 512: _Tile(4, 4, 16, 8, 2)}
+
+
+class _Plan(NamedTuple):
+    """How one attention call is divided."""
+
+    tiles: int
+    splits: int
+    common: dict[str, int]  # What both of its kernels are compiled for.
+    tile: dict[str, int]
+    merge: dict[str, int]
+
+
+class TritonKernels(Kernels):
+    """Triton kernels for all but the matmuls, which stay with cuBLAS."""
+
+    name = "triton"
+
+    def processors(self, device: torch.device) -> int:
+        """How many multiprocessors the attention kernels should fill."""
+        return _multiprocessors(device) if device.type == "cuda" else 2
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **meta: Any
+    ) -> None:
+        """Run `kernel` on the current stream of `device`, which need not be the current device."""
+        if all(grid):
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                kernel[grid](*args, **meta)
+
+    def attention(
+        self, a: Attention, out: Tensor | None, routes: Tensor | None, stats: Tensor | None
+    ) -> None:
+        plan = self._plan(a)
+        both = routes is not None
+        scratch = _partials(a, plan, (1 + both) * a.q.shape[3]), _partials(a, plan, 2)
+        self._split(forward.attend_split, a, plan, scratch, ROUTES=both)
+        self._merge(forward.merge_outputs, a, plan, (*scratch, out, routes, stats))
+
+    def attention_backward(
+        self,
+        a: Attention,
+        grad: Tensor,
+        routes: Tensor,
+        stats: Tensor,
+        effects: Tensor,
+        dq: Tensor,
+        dk: Tensor,
+        dv: Tensor,
+    ) -> None:
+        plan = self._plan(a)
+        shared = grad, routes, stats, _partials(a, plan, a.q.shape[3])
+        members = min(_power_of_two(plan.common["GROUP"]), 8)
+        self._split(backward.differentiate_split, a, plan, shared)
+        self._merge(backward.merge_gradients, a, plan, (*shared, effects, dq, dk, dv), MEMBERS=members)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        grid, meta = _norm_plan(x, weight)
+        self.launch(
+            rowwise.rms_norm, grid, x.device, _view(x), *_view(weight), float(eps), _view(out), **meta
+        )
+
+    def rms_norm_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False
+    ) -> None:
+        grid, meta = _norm_plan(x, weight)
+        args = _view(grad), _view(x), *_view(weight), float(eps), _view(out)
+        self.launch(rowwise.rms_norm_backward, grid, x.device, *args, ACCUMULATE=accumulate, **meta)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> None:
+        half = cos.shape[1]
+        heads, block = x.shape[1] // (2 * half), max(1, _ELEMENTWISE_BLOCK // _power_of_two(2 * half))
+        args = _view(x), _view(cos), _view(sin), heads, -1.0 if inverse else 1.0
+        self.launch(rowwise.rope, (len(x), _cdiv(heads, block)), x.device, *args, HALF=half, BLOCK=block)
+
+    def swiglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
+        self._elementwise(rowwise.swiglu, gate, up, out)
+
+    def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
+        self._elementwise(rowwise.swiglu_backward, grad, gate, up, d_gate, d_up)
+
+    def _elementwise(self, kernel: Any, *tensors: Tensor) -> None:
+        rows, width = tensors[0].shape
+        grid = rows, _cdiv(width, _ELEMENTWISE_BLOCK)
+        self.launch(kernel, grid, tensors[0].device, *map(_view, tensors), width, BLOCK=_ELEMENTWISE_BLOCK)
+
+    def _plan(self, a: Attention) -> _Plan:
+        batch, rows, heads, size = a.q.shape
+        kv_heads = a.keys.shape[1]
+        if size > _MAX_HEAD_SIZE:
+            raise BackendError(
+                f"The Triton kernels take heads of up to {_MAX_HEAD_SIZE}, not {size}. Use backend='torch'."
+            )
+        group, block = heads // kv_heads, max(16, _power_of_two(size))
+        tile = _tile(rows * group, block, a.keys.dtype)
+        tiles = batch * kv_heads * _cdiv(rows * group, tile["QUERIES"])
+        # Rounding down keeps all programs in one wave.
+        wave = _PROGRAMS_PER_PROCESSOR * self.processors(a.q.device)
+        splits = min(max(wave // max(tiles, 1), 1), _MAX_SPLITS)
+        merge = {"SPLITS": _power_of_two(splits), "num_warps": 8 if block > 128 else 4, "num_stages": 1}
+        common = {"HEADS": heads, "GROUP": group, "SIZE": size, **_ALL_REGISTERS}
+        return _Plan(tiles, splits, common, tile, merge)
+
+    def _split(self, kernel: Any, a: Attention, plan: _Plan, rest: tuple[Tensor, ...], **meta: Any) -> None:
+        length = a.keys.shape[2]
+        reach = min(a.window - 1, length) if a.window else length
+        args = (
+            *map(_view, (a.q, a.keys, a.values)),
+            *_view(a.kinds),
+            *map(_view, (a.span, a.gates)),
+            *(length, reach, a.q.shape[1], *_scoring(a)),
+            *map(_view, rest),
+        )
+        self.launch(kernel, (plan.tiles, plan.splits), a.q.device, *args, **plan.common, **plan.tile, **meta)
+
+    def _merge(
+        self, kernel: Any, a: Attention, plan: _Plan, rest: tuple[Tensor | None, ...], **meta: Any
+    ) -> None:
+        args = (
+            *map(_view, (a.q, a.k, a.v, a.gates)),
+            *(a.q.shape[1], plan.splits, *_scoring(a)),
+            *(None if tensor is None else _view(tensor) for tensor in rest),
+        )
+        self.launch(kernel, (a.q.shape[:3].numel(),), a.q.device, *args, **plan.common, **plan.merge, **meta)
+
+
+def _tile(queries: int, block: int, dtype: torch.dtype) -> dict[str, int]:
+    """Queries beyond a tile's height go to the next programs, which run at the same time on the same keys."""
+    tile = (_TILES_32 if dtype == torch.float32 else _TILES_16)[max(block, 128)]
+    height = min(max(_power_of_two(queries), tile.fewest), tile.most)
+    return {"QUERIES": height, "KEYS": tile.keys, "num_warps": tile.warps, "num_stages": tile.stages}
+
+
+def _norm_plan(x: Tensor, weight: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
+    width = len(weight)
+    warps = min(max(_power_of_two(width) // 256, 1), 16)
+    return (len(x), x.shape[1] // width), {"WIDTH": width, "num_warps": warps}
+
+
+def _view(x: Tensor) -> tuple[Any, ...]:
+    """`x` and its leading strides."""
+    if x.stride(-1) != 1 and x.shape[-1] > 1 and x.numel():
+        raise InputError(f"The last dimension must be contiguous; got strides {x.stride()}.")
+    # A dimension of size 1 may have any stride, and an odd one would cost the kernel its vector loads.
+    return x, *(stride if size > 1 else 0 for size, stride in zip(x.shape[:-1], x.stride(), strict=False))
+
+
+def _partials(a: Attention, plan: _Plan, width: int) -> Tensor:
+    return a.q.new_empty((*a.q.shape[:3], plan.splits, width), dtype=torch.float32)
+
+
+def _scoring(a: Attention) -> tuple[float, float | None]:
+    return float(a.scale), float(a.softcap) or None
+
+
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _cdiv(n: int, d: int) -> int:
+    return -(-n // d)

@@ -1,0 +1,119 @@
+"""RMS norm, RoPE and SwiGLU. Program (row, part) takes one part of a row's columns."""
+
+import triton
+import triton.language as tl
+
+from crg_kernels.ops.triton.primitives import (
+    at,
+    load,
+    load_rows,
+    load_vector,
+    store,
+    store_rows,
+    store_vector,
+)
+
+
+@triton.jit
+def _part(x: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    return at(x, (tl.program_id(0),)) + tl.program_id(1) * WIDTH
+
+
+@triton.jit
+def _normalised(x: tl.tuple, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    group = load_vector(_part(x, WIDTH), WIDTH)
+    inverse = tl.rsqrt(tl.sum(group * group, 0) / WIDTH + eps)
+    return group * inverse, inverse
+
+
+@triton.jit
+def rms_norm(x: tl.tuple, weight: tl.tensor, eps: tl.tensor, out: tl.tuple, WIDTH: tl.constexpr) -> None:
+    unit, _ = _normalised(x, eps, WIDTH)
+    store_vector(_part(out, WIDTH), unit * load_vector(weight, WIDTH), WIDTH)
+
+
+@triton.jit
+def rms_norm_backward(
+    grad: tl.tuple,
+    x: tl.tuple,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tuple,
+    WIDTH: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    unit, inverse = _normalised(x, eps, WIDTH)
+    g = load_vector(_part(grad, WIDTH), WIDTH) * load_vector(weight, WIDTH)
+    dx = inverse * (g - unit * (tl.sum(g * unit, 0) / WIDTH))
+    if ACCUMULATE:
+        dx += load_vector(_part(out, WIDTH), WIDTH)
+    store_vector(_part(out, WIDTH), dx, WIDTH)
+
+
+@triton.jit
+def rope(
+    x: tl.tuple,
+    cos: tl.tuple,
+    sin: tl.tuple,
+    heads: tl.tensor,
+    direction: tl.tensor,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0),)
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    starts, exists = at(x, row) + head * (2 * HALF), head < heads
+    low = load_rows(starts, exists, HALF).to(tl.float32)
+    high = load_rows(starts + HALF, exists, HALF).to(tl.float32)
+    c = load_vector(at(cos, row), HALF)[None, :]
+    s = load_vector(at(sin, row), HALF)[None, :] * direction
+    tl.debug_barrier()  # This works in place, and the thread that reads an element need not be its writer.
+    store_rows(starts, low * c - high * s, exists, HALF)
+    store_rows(starts + HALF, high * c + low * s, exists, HALF)
+
+
+@triton.jit
+def _elements(x: tl.tuple, width: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    column = tl.arange(0, BLOCK)
+    return _part(x, BLOCK) + column, tl.program_id(1) * BLOCK + column < width
+
+
+@triton.jit
+def _get(x: tl.tuple, width: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    pointers, mask = _elements(x, width, BLOCK)
+    return load(pointers, mask)
+
+
+@triton.jit
+def _put(x: tl.tuple, value: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    pointers, mask = _elements(x, width, BLOCK)
+    store(pointers, value, mask)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    decay = tl.exp(-tl.abs(x))  # tl.sigmoid overflows on the way to zero, and the interpreter warns of it.
+    return tl.where(x < 0, decay, 1.0) / (1.0 + decay)
+
+
+@triton.jit
+def swiglu(gate: tl.tuple, up: tl.tuple, out: tl.tuple, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    x = _get(gate, width, BLOCK)
+    _put(out, x * _sigmoid(x) * _get(up, width, BLOCK), width, BLOCK)
+
+
+@triton.jit
+def swiglu_backward(
+    grad: tl.tuple,
+    gate: tl.tuple,
+    up: tl.tuple,
+    d_gate: tl.tuple,
+    d_up: tl.tuple,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    x, y = _get(gate, width, BLOCK), _get(up, width, BLOCK)
+    sigmoid = _sigmoid(x)
+    scaled = _get(grad, width, BLOCK) * sigmoid
+    _put(d_gate, scaled * y * (1.0 + x * (1.0 - sigmoid)), width, BLOCK)
+    _put(d_up, scaled * x, width, BLOCK)
