@@ -1,0 +1,103 @@
+"""Compiles the Triton backend's own launches for a GPU that is absent, and reports what each one needs.
+
+`python -m tests.ops.aot '<JSON list of jobs>'` prints JSON. TRITON_INTERPRET must be unset.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from crg_kernels.ops.contract import Attention
+from crg_kernels.ops.triton import TritonKernels
+
+MULTIPROCESSORS = {80: 108, 89: 128, 90: 132}  # A100, RTX 4090, H100
+
+
+class AbsentDriver:
+    """As much of a driver as Triton needs to compile. It keeps its kernels per device, so a card is one."""
+
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+class Compiler(TritonKernels):
+    """Compiles instead of launching, through Triton's own specialisation of the arguments."""
+
+    def __init__(self, capability):
+        triton.runtime.driver.set_active(AbsentDriver(capability))
+        self.capability = capability
+        self.compiled = {}
+
+    def processors(self, device):
+        return MULTIPROCESSORS[self.capability]
+
+    def launch(self, kernel, grid, device, *args, **meta):
+        compiled = kernel.warmup(*args, grid=grid, **meta)
+        self.compiled[compiled.hash] = compiled
+
+
+def attention(kernels, dtype, size, heads, kv_heads, rows, softcap=0.0, lengths=(1024,)):
+    q, grad, out = torch.empty(3, 1, rows, heads, size, dtype=dtype)
+    k, v = torch.empty(2, 1, rows, kv_heads, size, dtype=dtype)
+    gates, stats, effects = (torch.empty(2, rows, heads, 2)[:1] for _ in range(3))
+    routes, span = torch.empty(1, rows, heads, 2, size), torch.empty(1, rows, 2, dtype=torch.int32)
+    for length in lengths:
+        keys, values = torch.empty(2, 1, kv_heads, length, size, dtype=dtype)
+        kinds = torch.empty(1, 2 * length, dtype=torch.int8)[:, length:]
+        a = Attention(q, k, v, keys, values, kinds, span, gates, 0.1, length // 2, softcap)
+        kernels.attention(a, out, None, None)
+        kernels.attention(a, out, routes, stats)
+        kernels.attention_backward(a, grad, routes, stats, effects, out, k, v)
+
+
+def rowwise(kernels, dtype, width, size):
+    x, y, out = torch.empty(3, 2, width, dtype=dtype)
+    kernels.rms_norm(x, y[0], 1e-6, out)
+    kernels.rms_norm_backward(y, x, y[0], 1e-6, out, accumulate=True)
+    kernels.rope(x, *torch.empty(2, 2, size // 2))
+    kernels.swiglu(x, y, out)
+    kernels.swiglu_backward(out, x, y, x, y)
+
+
+def resources(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    used = {name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL|SHARED):(\d+)", usage)}
+    ptx = kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name,
+        "registers": used["REG"],
+        "spilled": used["STACK"] + used["LOCAL"],
+        "shared": kernel.metadata.shared + used["SHARED"],
+        "pipelined": "cp.async" in ptx,
+        "tensor_cores": "mma." in ptx,
+    }
+
+
+def run(capability, op, dtype, **shape):
+    compiler = Compiler(capability)
+    {"attention": attention, "rowwise": rowwise}[op](compiler, getattr(torch, dtype), **shape)
+    return [resources(kernel) for kernel in compiler.compiled.values()]
+
+
+if __name__ == "__main__":
+    print(json.dumps([run(**job) for job in json.loads(sys.argv[1])]))

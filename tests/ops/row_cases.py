@@ -1,0 +1,120 @@
+"""The bodies of the tests of linear layers, RMS norm, RoPE and SwiGLU."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tests.ops import reference
+from tests.ops.harness import Tensors, compare
+
+
+@dataclass(frozen=True)
+class RowCase:
+    """Activations are [rows, groups * width]."""
+
+    rows: int = 3
+    groups: int = 2
+    width: int = 96
+    strided: bool = False
+    wide_activations: bool = False  # fp32 beside 16-bit weights
+    seed: int = 0
+
+    def makers(self, target, dtype):
+        """Of activations, and of weights."""
+        activations = torch.float32 if self.wide_activations else dtype
+        return tuple(
+            Tensors(target.device, each, 2 * self.seed + i, self.strided)
+            for i, each in enumerate((activations, dtype))
+        )
+
+    @property
+    def shape(self):
+        return self.rows, self.groups * self.width
+
+
+def check_linear(target, dtype, case):
+    make, weights = case.makers(target, dtype)
+    features = 37 * case.groups
+    x, residual = make.normal(case.rows, case.width), make.normal(case.rows, features)
+    weight, bias = weights.normal(features, case.width, std=case.width**-0.5), weights.normal(features)
+    for extras in ({}, {"bias": bias}, {"residual": residual}, {"bias": bias, "residual": residual}):
+        out = make.nan(case.rows, features)
+        target.kernels.linear(x, weight, out, **extras)
+
+        def function(x, weight, *rest, names=tuple(extras)):
+            return reference.linear(x, weight, **dict(zip(names, rest, strict=True)))
+
+        compare("linear", out, function, x, weight, *extras.values())
+
+    out, total = make.nan(*x.shape), make.holding(x)
+    target.kernels.linear_backward(residual, weight, out)
+    target.kernels.linear_backward(residual, weight, total, accumulate=True)
+    compare("linear_backward", out, torch.matmul, residual, weight)
+    compare("linear_backward +=", total, lambda grad, weight, x: grad @ weight + x, residual, weight, x)
+    make.assert_margins_untouched()
+
+
+def check_rms_norm(target, dtype, case):
+    make, weights = case.makers(target, dtype)
+    x, grad, start = (make.normal(*case.shape) for _ in range(3))
+    weight, eps = weights.normal(case.width), 0.01
+
+    def backward(grad, x, weight, start=0):
+        return reference.gradient(lambda x: reference.rms_norm(x, weight, eps), grad, x) + start
+
+    out, dx, in_place, total = make.nan(*x.shape), make.nan(*x.shape), make.holding(grad), make.holding(start)
+    target.kernels.rms_norm(x, weight, eps, out)
+    target.kernels.rms_norm_backward(grad, x, weight, eps, dx)
+    target.kernels.rms_norm_backward(in_place, x, weight, eps, in_place)
+    target.kernels.rms_norm_backward(grad, x, weight, eps, total, accumulate=True)
+    compare("rms_norm", out, lambda *inputs: reference.rms_norm(*inputs, eps), x, weight)
+    compare("rms_norm_backward", dx, backward, grad, x, weight)
+    compare("rms_norm_backward +=", total, backward, grad, x, weight, start)
+    assert torch.equal(in_place, dx)
+    make.assert_margins_untouched()
+
+
+def check_rope(target, dtype, case):
+    make, _ = case.makers(target, dtype)
+    x = make.normal(case.rows, case.groups * 2 * case.width)
+    angles = make.normal(case.rows, case.width, std=3.0).float()
+    cos, sin = make.holding(angles.cos(), torch.float32), make.holding(angles.sin(), torch.float32)
+
+    def backward(grad, cos, sin):
+        return reference.gradient(lambda x: reference.rope(x, cos, sin), grad, grad)
+
+    for inverse, function in ((False, reference.rope), (True, backward)):
+        rotated = make.holding(x)
+        target.kernels.rope(rotated, cos, sin, inverse)
+        compare("rope", rotated, function, x, cos, sin)
+    make.assert_margins_untouched()
+
+
+def check_swiglu(target, dtype, case):
+    make, _ = case.makers(target, dtype)
+    for std in (2.0, 200.0):  # exp(200) overflows fp32.
+        gate, up, grad = make.normal(*case.shape, std=std), make.normal(*case.shape), make.normal(*case.shape)
+        out, d_gate, d_up = (make.nan(*case.shape) for _ in range(3))
+        target.kernels.swiglu(gate, up, out)
+        target.kernels.swiglu_backward(grad, gate, up, d_gate, d_up)
+        compare("swiglu", out, reference.swiglu, gate, up)
+        compare(
+            "d_gate",
+            d_gate,
+            lambda g, x, y: reference.gradient(lambda x: reference.swiglu(x, y), g, x),
+            grad,
+            gate,
+            up,
+        )
+        compare(
+            "d_up",
+            d_up,
+            lambda g, x, y: reference.gradient(lambda y: reference.swiglu(x, y), g, y),
+            grad,
+            gate,
+            up,
+        )
+    make.assert_margins_untouched()
+
+
+ROW_CHECKS = [check_linear, check_rms_norm, check_rope, check_swiglu]

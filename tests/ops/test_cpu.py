@@ -1,0 +1,139 @@
+"""What only the C++ backend promises."""
+
+import gc
+
+import pytest
+import torch
+
+from crg_kernels.errors import InputError
+from tests.ops import attention_cases as cases
+from tests.ops.attention_cases import AttentionCase
+from tests.ops.harness import DTYPES, Tensors
+from tests.ops.row_cases import ROW_CHECKS, RowCase
+
+SUBSETS = [slice(0, 1), slice(8, 9), slice(2, 4), slice(1, 6), slice(0, 8)]
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_attention_row_ignores_its_neighbours(cpu, dtype):
+    case = AttentionCase(rows=9, kv_heads=2, group=3, size=80, length=500, kinds="padded", spans="ragged")
+    a, grad, make = cases.attention_case(case, cpu.device, dtype)
+    together = cases.attention_outputs(a, make)
+    cases.run_attention(cpu.kernels, a, grad, together)
+    for rows in SUBSETS:
+        some = a._replace(**{name: getattr(a, name)[:, rows] for name in ("q", "k", "v", "span", "gates")})
+        alone = cases.attention_outputs(some, make)
+        cases.run_attention(cpu.kernels, some, grad[:, rows], alone)
+        for name, x in alone.items():
+            assert torch.equal(x, together[name][:, rows]), (name, rows)
+
+
+def _block(kernels, x, angles, weight, norm):
+    """Every row kernel once, each feeding the next. Returns all that they wrote."""
+    normed, back, dx = x.new_zeros(3, *x.shape)
+    projected, mixed, d_gate, d_up = x.new_zeros(4, len(x), len(weight))
+    kernels.rms_norm(x, norm, 1e-6, normed)
+    kernels.rope(normed, angles[0], angles[1])
+    kernels.linear(normed, weight, projected)
+    kernels.swiglu(projected, projected, mixed)
+    kernels.swiglu_backward(mixed, projected, projected, d_gate, d_up)
+    kernels.linear_backward(d_gate, weight, back)
+    kernels.rms_norm_backward(back, x, norm, 1e-6, dx)
+    return normed, projected, mixed, d_gate, d_up, back, dx
+
+
+def _block_inputs(device, dtype):
+    make = Tensors(device, dtype)
+    x, angles = make.normal(9, 200, dtype=torch.float32), make.normal(2, 9, 20, dtype=torch.float32)
+    return x, angles, make.normal(131, 200, std=0.1), make.normal(200)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_row_of_a_block_ignores_its_neighbours(cpu, dtype, threads, set_threads):
+    set_threads(threads)
+    x, angles, *weights = _block_inputs(cpu.device, dtype)
+    together = _block(cpu.kernels, x, angles, *weights)
+    for rows in SUBSETS:
+        for alone, whole in zip(
+            _block(cpu.kernels, x[rows], angles[:, rows], *weights), together, strict=True
+        ):
+            assert torch.equal(alone, whole[rows])
+
+
+def test_a_program_defers_its_kernels_and_keeps_their_tensors_alive(cpu, set_threads):
+    set_threads(2)
+    expected = _block(cpu.kernels, *_block_inputs(cpu.device, torch.bfloat16))[-1]
+    results = []
+    replay = cpu.kernels.capture(
+        lambda kernels: results.append(_block(kernels, *_block_inputs(cpu.device, torch.bfloat16))[-1]),
+        cpu.device,
+    )
+    assert not results[0].any()
+    gc.collect()
+    for _ in range(2):
+        replay()
+        assert torch.equal(results[0], expected)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_threads_keep_the_accuracy(cpu, threads, set_threads):
+    set_threads(threads)
+    cases.check_attention(cpu, torch.float32, AttentionCase(batch=2, length=400, kinds="runs", strided=True))
+    cases.check_attention(cpu, torch.bfloat16, AttentionCase(rows=1, group=2, length=0))  # Some threads idle.
+    for check in ROW_CHECKS:
+        check(cpu, torch.bfloat16, RowCase(strided=True, wide_activations=True))
+
+
+def _zeros(*shape, **options):
+    return torch.zeros(shape, **options)
+
+
+BAD_CALLS = {
+    "weight must have size 8": lambda k: k.linear(_zeros(2, 8), _zeros(4, 9), _zeros(2, 4)),
+    "out must have size 2": lambda k: k.linear(_zeros(2, 8), _zeros(4, 8), _zeros(1, 4)),
+    "bias must have size 4": lambda k: k.linear(_zeros(2, 8), _zeros(4, 8), _zeros(2, 4), _zeros(3)),
+    "x must have 2 dimensions": lambda k: k.linear(_zeros(8), _zeros(4, 8), _zeros(1, 4)),
+    "weight must be contiguous": lambda k: k.linear_backward(_zeros(2, 4), _zeros(8, 4).T, _zeros(2, 8)),
+    "cannot be empty": lambda k: k.linear(_zeros(2, 0), _zeros(4, 0), _zeros(2, 4)),
+    "gate has a dtype": lambda k: k.swiglu(_zeros(2, 8).double(), _zeros(2, 8), _zeros(2, 8)),
+    "up has the wrong dtype": lambda k: k.swiglu(_zeros(2, 8), _zeros(2, 8).int(), _zeros(2, 8)),
+    "8 is not a multiple of 3": lambda k: k.rms_norm(_zeros(2, 8), _zeros(3), 1e-6, _zeros(2, 8)),
+    "8 is not a multiple of 6": lambda k: k.rope(_zeros(2, 8), _zeros(2, 3), _zeros(2, 3)),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_arguments_are_refused(cpu, message):
+    with pytest.raises(InputError, match=message):
+        BAD_CALLS[message](cpu.kernels)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("values", lambda x: x[:, :, 1:]),
+        ("kinds", lambda x: x[:, 1:]),
+        ("kinds", torch.Tensor.int),
+        ("span", torch.Tensor.long),
+        ("gates", torch.Tensor.half),
+    ],
+)
+def test_bad_attention_inputs_are_refused_by_name(cpu, name, change):
+    a, _, make = cases.attention_case(AttentionCase(length=9), cpu.device, torch.float32)
+    out = make.nan(*a.q.shape)
+    with pytest.raises(InputError, match=f"attention: {name} "):
+        cpu.kernels.attention(a._replace(**{name: change(getattr(a, name))}), out, None, None)
+    assert out.isnan().all()
+
+
+def test_an_unknown_instruction_set_is_refused(cpu):
+    with pytest.raises(InputError, match="lacks the instruction set mmx"):
+        type(cpu.kernels)("mmx").swiglu(_zeros(1, 1), _zeros(1, 1), _zeros(1, 1))
