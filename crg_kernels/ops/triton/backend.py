@@ -13,7 +13,7 @@ from crg_kernels.ops.triton import backward, forward, rowwise
 
 _MAX_HEAD_SIZE = 512
 _MAX_SPLITS = 64
-_PROGRAMS_PER_PROCESSOR = 2
+_WARPS_PER_PROCESSOR = 8  # What a multiprocessor's registers hold, at 255 a thread.
 _ELEMENTWISE_BLOCK = 1024
 
 # Left to itself, ptxas spills a few values to make room for programs that we never launch.
@@ -21,8 +21,7 @@ _ALL_REGISTERS = {} if torch.version.hip else {"maxnreg": 255}
 
 
 class _Tile(NamedTuple):
-    fewest: int  # queries
-    most: int
+    queries: int
     keys: int
     warps: int
     stages: int
@@ -30,8 +29,17 @@ class _Tile(NamedTuple):
 
 # By head size: tiles that compile without spills and fit the shared memory of sm_80, sm_89 and sm_90.
 # fp32 products do not use the tensor cores, and keep their operands in registers.
-_TILES_16 = {128: _Tile(16, 32, 64, 4, 3), 256: _Tile(16, 16, 32, 4, 3), 512: _Tile(16, 16, 16, 8, 3)}
-_TILES_32 = {128: _Tile(4, 8, 16, 4, 3), 256: _Tile(4, 8, 16, 8, 3), 512: _Tile(4, 4, 16, 8, 2)}
+_TILES_16 = {
+    64: [_Tile(16, 64, 4, 3), _Tile(32, 64, 4, 3)],
+    128: [_Tile(16, 64, 4, 3), _Tile(32, 64, 8, 3)],
+    256: [_Tile(16, 32, 4, 3)],
+    512: [_Tile(16, 16, 8, 3)],
+}
+_TILES_32 = {
+    128: [_Tile(4, 16, 4, 3), _Tile(8, 16, 4, 3)],
+    256: [_Tile(4, 16, 8, 3), _Tile(8, 16, 8, 3)],
+    512: [_Tile(4, 16, 8, 2)],
+}
 
 
 class _Plan(NamedTuple):
@@ -124,13 +132,13 @@ class TritonKernels(Kernels):
             raise BackendError(
                 f"The Triton kernels take heads of up to {_MAX_HEAD_SIZE}, not {size}. Use backend='torch'."
             )
-        group, block = heads // kv_heads, max(16, _power_of_two(size))
-        tile = _tile(rows * group, block, a.keys.dtype)
+        group = heads // kv_heads
+        tile = _tile(rows * group, size, a.keys.dtype)
         tiles = batch * kv_heads * _cdiv(rows * group, tile["QUERIES"])
         # Rounding down keeps all programs in one wave.
-        wave = _PROGRAMS_PER_PROCESSOR * self.processors(a.q.device)
+        wave = _WARPS_PER_PROCESSOR // tile["num_warps"] * self.processors(a.q.device)
         splits = min(max(wave // max(tiles, 1), 1), _MAX_SPLITS)
-        merge = {"SPLITS": _power_of_two(splits), "num_warps": 8 if block > 128 else 4, "num_stages": 1}
+        merge = {"SPLITS": _power_of_two(splits), "num_warps": 8 if size > 128 else 4, "num_stages": 1}
         common = {"HEADS": heads, "GROUP": group, "SIZE": size, **_ALL_REGISTERS}
         return _Plan(tiles, splits, common, tile, merge)
 
@@ -157,11 +165,12 @@ class TritonKernels(Kernels):
         self.launch(kernel, (a.q.shape[:3].numel(),), a.q.device, *args, **plan.common, **plan.merge, **meta)
 
 
-def _tile(queries: int, block: int, dtype: torch.dtype) -> dict[str, int]:
-    """Queries beyond a tile's height go to the next programs, which run at the same time on the same keys."""
-    tile = (_TILES_32 if dtype == torch.float32 else _TILES_16)[max(block, 128)]
-    height = min(max(_power_of_two(queries), tile.fewest), tile.most)
-    return {"QUERIES": height, "KEYS": tile.keys, "num_warps": tile.warps, "num_stages": tile.stages}
+def _tile(queries: int, size: int, dtype: torch.dtype) -> dict[str, int]:
+    """The lowest tile that holds the queries, or else the tallest: neighbouring programs take the rest."""
+    table = _TILES_32 if dtype == torch.float32 else _TILES_16
+    tiles = next(tiles for limit, tiles in table.items() if size <= limit)
+    tile = next((tile for tile in tiles if queries <= tile.queries), tiles[-1])
+    return {"QUERIES": tile.queries, "KEYS": tile.keys, "num_warps": tile.warps, "num_stages": tile.stages}
 
 
 def _norm_plan(x: Tensor, weight: Tensor) -> tuple[tuple[int, int], dict[str, int]]:

@@ -90,7 +90,7 @@ def differentiate_split(
     if g.dtype == tl.float16:
         # The slopes pass through fp16, whose range is narrow: divide G's magnitude out until the end.
         norm = tl.maximum(tl.sqrt(tl.sum(wide * wide, 1)), 1e-12)
-        g_vis, g_txt, mean, factor = g_vis / norm, g_txt / norm, mean / norm, factor * norm
+        factor *= norm
 
     dq = tl.zeros(queries.shape, tl.float32)
     begin, stop = next_run(start, end, 0)
@@ -103,6 +103,8 @@ def differentiate_split(
             seen = visible(position, kind, start, end)
             weights = _weight(tl.where(seen, scores, float("-inf")), top[:, None])
             slopes = weights * (by_route(kind, g_vis, g_txt) * dot(g, tl.trans(v)) - mean[:, None])
+            if g.dtype == tl.float16:
+                slopes *= (1.0 / norm)[:, None]
             dq = dot(rounded(_through_softcap(slopes, scores, softcap), k.dtype), k, dq)
             kind = read_kinds(kinds, position + KEYS, stop)
         begin, stop = next_run(start, end, stop)
