@@ -14,10 +14,16 @@ INSTRUCTION_SETS = {"baseline": []}
 MACROS = []
 if sysconfig.get_platform().endswith("x86_64") and "arm64" not in os.environ.get("ARCHFLAGS", ""):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw"]
+    INSTRUCTION_SETS["avx512"] = [
+        *INSTRUCTION_SETS["avx2"],
+        "-mavx512f",
+        "-mavx512dq",
+        "-mavx512vl",
+        "-mavx512bw",
+    ]
     MACROS.append(("CRG_X86_KERNELS", "1"))
 
-# On Linux, libgomp resolves to the copy that torch has loaded. On macOS a second OpenMP would clash with torch's.
+# On Linux, libgomp resolves to the copy that torch has loaded. On macOS a second OpenMP would clash.
 SHARED_FLAGS = ["-fopenmp"] if sys.platform == "linux" else []
 OPTIMISE = ["-O3", "-g0"]
 if os.environ.get("CRG_SANITIZE"):
@@ -47,10 +53,19 @@ setup(
         Pybind11Extension(
             "crg_kernels._C",
             ["python_bindings/module.cpp", "csrc/program.cpp"],
-            depends=[str(path) for folder in ("csrc", "python_bindings") for path in sorted(Path(folder).iterdir())],
+            depends=[
+                str(path) for folder in ("csrc", "python_bindings") for path in sorted(Path(folder).iterdir())
+            ],
             include_dirs=["csrc"],
             define_macros=MACROS,
-            extra_compile_args=[*SHARED_FLAGS, *OPTIMISE, "-ffp-contract=off", "-Wno-unknown-pragmas", "-Wno-uninitialized", "-Wno-maybe-uninitialized"],
+            extra_compile_args=[
+                *SHARED_FLAGS,
+                *OPTIMISE,
+                "-ffp-contract=off",
+                "-Wno-unknown-pragmas",
+                "-Wno-uninitialized",
+                "-Wno-maybe-uninitialized",
+            ],
             extra_link_args=SHARED_FLAGS,
             cxx_std=17,
             optional=True,

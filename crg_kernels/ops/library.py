@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crg_kernels import meter
 from crg_kernels.ops.backends import kernels
 from crg_kernels.ops.contract import Attention, wide_dtype
 
@@ -57,7 +58,7 @@ def _attention(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _attention_backward(grad: Tensor, routes: Tensor, stats: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     a = _inputs(inputs)
     outputs = _gradients(grad, routes, stats, a.q, a.k)
-    with torch.autocast(a.q.device.type, enabled=False):
+    with torch.autocast(a.q.device.type, enabled=False), meter.phase("effects"):
         kernels(inputs[-1], a.q.device, a.q.dtype).attention_backward(
             a, packed(grad), routes, stats, *outputs
         )
@@ -72,6 +73,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 def _backward(ctx: Any, d_out: Tensor | None, d_routes: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if d_out is None and d_routes is None:
+        return (None,) * 12
     *saved, gates = ctx.saved_tensors
     d_gates, parts = None, []
     if d_out is not None:

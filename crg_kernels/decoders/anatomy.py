@@ -1,0 +1,82 @@
+"""The parts of a vision-language model that gating needs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin
+
+from crg_kernels.config import CRGConfig
+from crg_kernels.errors import InputError, UnsupportedError
+
+# What the families call their parts.
+_ATTENTION_NAMES = ("self_attn", "attention")
+_FINAL_NORM_NAMES = ("norm", "embedding_norm", "final_layernorm")
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model inside a torch.compile or PEFT wrapper."""
+    model = getattr(model, "_orig_mod", model)
+    if hasattr(model, "get_base_model"):
+        if model.active_peft_config.is_prompt_learning:
+            raise UnsupportedError(
+                "PEFT's prompt learning cannot be gated. Use a weight adapter such as LoRA."
+            )
+        model = model.get_base_model()
+    return model
+
+
+class Anatomy:
+    """Raises UnsupportedError for a model to which the method does not apply."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model = unwrap(model)
+        self.name = type(model).__name__
+        remedy = "Load a vision-language model with AutoModelForImageTextToText."
+        if not isinstance(model, GenerationMixin):
+            raise UnsupportedError(f"{self.name} is not a transformers model that generates text. {remedy}")
+        text = model.config.get_text_config(decoder=True)
+        if model.config.is_encoder_decoder or getattr(text, "cross_attention_layers", None):
+            raise UnsupportedError(
+                f"{self.name} reads images by cross-attention, so its self-attention has no visual route to "
+                "gate. Use a model that puts image tokens in the prompt, such as LLaVA, Qwen-VL or SmolVLM."
+            )
+        placeholders = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video"))
+        self.placeholders = [token for token in placeholders if token is not None]
+        if not self.placeholders:
+            raise UnsupportedError(f"{self.name} is text-only: its config names no image token. {remedy}")
+
+        self.decoder = model.get_decoder()
+        self.layers: list[Any] = list(getattr(self.decoder, "layers", ()))
+        found = (_part(layer, _ATTENTION_NAMES) for layer in self.layers)
+        self.attention = {i: module for i, module in enumerate(found) if hasattr(module, "config")}
+        self.norm = _part(self.decoder, _FINAL_NORM_NAMES)
+        self.head = model.get_output_embeddings()
+        if not self.attention or self.norm is None or self.head is None:
+            raise UnsupportedError(
+                f"{self.name} cannot be gated: its decoder is not a stack of self-attention layers, a norm "
+                "and an output head. docs/models.md lists the models that work."
+            )
+        self.heads: int = text.num_attention_heads
+
+    def gated_layers(self, config: CRGConfig) -> tuple[int, ...]:
+        """The attention layers in the configured range."""
+        span = config.layer_range(self.model.config)
+        if layers := tuple(i for i in span if i in self.attention):
+            return layers
+        raise InputError(
+            f"{self.name} has no attention layer from {span[0]} to {span[-1]}. "
+            f"Pass layers= with a range that includes one of {list(self.attention)}."
+        )
+
+    def share_from(self, first: int) -> float:
+        """The share of a sweep's weights that a pass reads if it starts or stops at this layer."""
+        sizes = [sum(x.numel() for x in module.parameters()) for module in (*self.layers, self.head)]
+        return sum(sizes[first:]) / sum(sizes)
+
+    def is_visual(self, ids: Tensor) -> Tensor:
+        return torch.isin(ids, ids.new_tensor(self.placeholders))
+
+
+def _part(module: nn.Module, names: tuple[str, ...]) -> Any:
+    return next((getattr(module, name) for name in names if hasattr(module, name)), None)

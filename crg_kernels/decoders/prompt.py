@@ -1,0 +1,134 @@
+"""One request's model inputs, cut into the ungated prefill and the one-token steps."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import DynamicCache
+
+from crg_kernels.decoders import mrope
+from crg_kernels.decoders.anatomy import Anatomy
+from crg_kernels.decoders.caches import CACHE_KEY, length_of, require_plain
+from crg_kernels.errors import InputError
+from crg_kernels.ops import PADDING, TEXT, VISUAL
+
+_PER_TOKEN = (
+    "attention_mask",
+    "position_ids",
+    "token_type_ids",
+    "mm_token_type_ids",
+    "moe_mm_token_type_ids",
+)
+
+
+class Prompt:
+    """Takes `ids` and `kwargs` as `generate` prepares them for a decoding loop."""
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        ids: Tensor,
+        kwargs: dict[str, Any],
+        visual_mask: Tensor | None = None,
+        mask_length: int | None = None,
+    ) -> None:
+        self.model, self.ids = anatomy.model, ids
+        self.kwargs: dict[str, Any] = kwargs | {"use_cache": True}
+        self.cache: Any = self.kwargs.pop(CACHE_KEY, None)
+        if self.cache is None:
+            self.cache = DynamicCache(config=anatomy.decoder.config)
+        require_plain(self.cache)
+        self.embeds: Tensor | None = kwargs.get("inputs_embeds")
+        batch, given = (ids if self.embeds is None else self.embeds).shape[:2]
+        mask = kwargs.get("attention_mask")
+        self.past = length_of(self.cache)
+        self.length: int = (mask_length or given) if mask is None else mask.shape[1]
+        if not 0 < self.length - self.past <= given:
+            raise InputError(
+                f"The cache holds {self.past} positions and the prompt {self.length}, of which {given} were "
+                "passed. Pass the whole conversation, with at least one token that the cache lacks."
+            )
+        visual = visual_keys(anatomy, ids if ids.shape[1] == given else None, visual_mask, batch)
+        self.kinds = with_history(visual, self.cache, self.length).to(ids.device, torch.int8)  # [B, length]
+        if mask is not None:
+            self.kinds.masked_fill_(mask.to(ids.device) == 0, PADDING)
+        endings = self.kinds[:, -1].tolist()
+        if PADDING in endings:
+            raise InputError(
+                "The batch is padded on the right. Set processor.tokenizer.padding_side = 'left'."
+            )
+        if VISUAL in endings:
+            raise InputError(
+                "The prompt ends in an image token, and the first gated step needs a text token. "
+                "End it with text, as apply_chat_template(..., add_generation_prompt=True) does."
+            )
+
+    def prefill(self, cache: Any, *, whole: bool) -> dict[str, Any]:
+        """Run the uncached prompt, or all but its last token, into `cache`. Returns the model's inputs."""
+        ids, kwargs = self.ids, dict(self.kwargs)
+        if not whole:
+            ids = ids[:, :-1]
+            kwargs |= {name: kwargs[name][..., :-1] for name in _PER_TOKEN if kwargs.get(name) is not None}
+            if self.embeds is not None:
+                kwargs["inputs_embeds"] = self.embeds[:, :-1]
+        count = self.length - self.past - (not whole)
+        if count == 0:
+            return {}
+        kwargs |= {CACHE_KEY: cache, "next_sequence_length": count, "is_first_iteration": True}
+        inputs = self.model.prepare_inputs_for_generation(ids, **kwargs)
+        self.model(**inputs, return_dict=True)
+        return inputs
+
+    def step(self, token: Tensor | None, cache: Any) -> dict[str, Any]:
+        """The inputs of a one-token forward: the prompt's last token if `token` is None, or else the next."""
+        if token is not None:
+            self.kwargs = self.model._update_model_kwargs_for_generation({}, self.kwargs)
+        embeds = self.embeds if token is None else None
+        ids = self.ids if token is None else token[:, None]
+        if embeds is not None:
+            ids = ids.new_zeros((len(ids), 1))
+        kwargs = self.kwargs | {CACHE_KEY: cache, "next_sequence_length": 1}
+        inputs = self.model.prepare_inputs_for_generation(ids, **kwargs)
+        return (
+            inputs
+            if embeds is None
+            else inputs | {"input_ids": None, "inputs_embeds": embeds[:, -1:].clone()}
+        )
+
+    def kinds_up_to(self, length: int) -> Tensor:
+        """[B, length]: every generated token is text."""
+        return F.pad(self.kinds, (0, length - self.length), value=TEXT)
+
+    def remember(self) -> None:
+        """Leave on the cache what a later turn needs and may not pass again."""
+        self.cache.crg_visual = self.kinds_up_to(length_of(self.cache)) == VISUAL
+        mrope.remember(self.cache, self.kwargs.get("position_ids"), self.kinds != PADDING)
+
+
+def visual_keys(anatomy: Anatomy, ids: Tensor | None, visual_mask: Tensor | None, batch: int) -> Tensor:
+    """The visual positions among the tokens passed, as [batch, T] bool."""
+    if visual_mask is None:
+        if ids is None:
+            raise InputError(
+                "inputs_embeds does not show which positions are visual. "
+                "Pass visual_mask=, a [batch, length] mask that is true for image and video tokens."
+            )
+        return anatomy.is_visual(ids)
+    if not isinstance(visual_mask, Tensor) or visual_mask.ndim != 2 or batch % max(len(visual_mask), 1):
+        raise InputError(f"visual_mask must be a [batch, length] tensor, for a batch of {batch}.")
+    return visual_mask.bool().repeat_interleave(batch // len(visual_mask), 0)  # For num_return_sequences.
+
+
+def with_history(visual: Tensor, cache: Any, length: int) -> Tensor:
+    """Extend the mask of the last positions to all `length`, from what an earlier turn left on the cache."""
+    missing = length - visual.shape[1]
+    if missing == 0:
+        return visual
+    known = getattr(cache, "crg_visual", None)
+    if known is None or len(known) != len(visual) or not 0 < missing <= min(known.shape[1], length_of(cache)):
+        raise InputError(
+            f"The sequence has {length} positions, but which are visual is known for {visual.shape[1]}. "
+            "Pass the input_ids of the whole conversation, or a visual_mask= that covers it."
+        )
+    return torch.cat([known[:, :missing].to(visual.device), visual], 1)

@@ -1,0 +1,148 @@
+"""Redirects a decoder's attention calls to whoever handles them in the current thread.
+
+The swap holds no per-call state, so threads can share a model.
+"""
+
+import copy
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from crg_kernels import ops
+from crg_kernels.decoders.anatomy import Anatomy
+from crg_kernels.errors import UnsupportedError
+
+NAME = "crg"
+
+
+class Handler:
+    """Receives the calls of one model's modules while `handling` is in force."""
+
+    sets_gates = False  # By hand, which rules out a gated `generate`.
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The model or one of its decoder layers is about to run."""
+
+    def attend(
+        self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any
+    ) -> Tensor | None:
+        """The attention output as [B, Tq, H, D], or None to leave it to the model's own attention."""
+        return None
+
+
+_handlers: ContextVar[Mapping[nn.Module, Handler]] = ContextVar("crg_handlers", default=MappingProxyType({}))
+# Weak, so that a use whose clean-up was interrupted still ends.
+_users: WeakKeyDictionary[nn.Module, WeakSet[Anatomy]] = WeakKeyDictionary()
+_lock = threading.RLock()
+
+
+def handler_of(module: nn.Module) -> Handler | None:
+    return _handlers.get().get(module)
+
+
+@contextmanager
+def handling(anatomy: Anatomy, handler: Handler) -> Iterator[None]:
+    modules = (anatomy.model, *anatomy.layers, *anatomy.attention.values())
+    token = _handlers.set({**_handlers.get(), **dict.fromkeys(modules, handler)})
+    try:
+        yield
+    finally:
+        _handlers.reset(token)
+
+
+class RoutedConfig:
+    """An attention module's view of its config, in which the implementation is ours.
+
+    The model's own config stays as it is: it still decides the masks and the attention of the
+    prefill, other instances may share it, and it is what gets saved.
+    """
+
+    _attn_implementation = NAME
+
+    def __init__(self, stock: Any) -> None:
+        self.stock, self.pinned = stock, False
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "stock" or name.startswith("__"):  # Copying and pickling ask before there is a state.
+            raise AttributeError(name)
+        return getattr(self.stock, name)
+
+
+def on_enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if (handler := handler_of(module)) is not None:
+        handler.enter(module, args, kwargs)
+
+
+@contextmanager
+def swapped(anatomy: Anatomy, pin: bool | None = None) -> Iterator[None]:
+    """Swap the attention for the block. `pin`, if given, says whether the swap outlives it."""
+    model, hooked = anatomy.model, (anatomy.model, *anatomy.layers)
+    users, user = _users.setdefault(model, WeakSet()), copy.copy(anatomy)
+    try:
+        with _lock:
+            users.add(user)
+            for module in anatomy.attention.values():
+                if not isinstance(module.config, RoutedConfig):
+                    module.config = RoutedConfig(module.config)
+                if pin is not None:
+                    module.config.pinned = pin
+            for module in hooked:
+                if on_enter not in module._forward_pre_hooks.values():
+                    module.register_forward_pre_hook(on_enter, with_kwargs=True)
+        yield
+    finally:
+        with _lock:
+            users.discard(user)
+            routed = [
+                module for module in anatomy.attention.values() if isinstance(module.config, RoutedConfig)
+            ]
+            if not users and not any(module.config.pinned for module in routed):
+                for module in routed:
+                    module.config = module.config.stock
+                for module in hooked:  # By identity, not by handle: the model may be a deep copy.
+                    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is on_enter]:
+                        del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+
+
+def visible(kinds: Tensor, mask: Any) -> Tensor:
+    """`kinds` [B, T] of the keys before the last query, with those that the model's mask hides as padding."""
+    if not isinstance(mask, Tensor) or mask.ndim != 4:
+        return kinds
+    row = mask[:, 0, -1, : kinds.shape[1]].to(kinds.device)
+    hidden = ~row if row.dtype == torch.bool else row < -1e4
+    return kinds.masked_fill(hidden, ops.PADDING)
+
+
+def attend_one(
+    own: tuple[Tensor, Tensor, Tensor],
+    past: tuple[Tensor, Tensor],
+    kinds: Tensor,
+    gates: Tensor | None,
+    backend: ops.Backend,
+    options: dict[str, Any],
+) -> Tensor:
+    """Route attention for one query, from transformers' [B, heads, T, D] tensors and gates [B, H, 2]."""
+    if options.get("s_aux") is not None:
+        raise UnsupportedError("Attention sinks belong to neither route, so this model cannot be gated.")
+    device, dtype = own[2].device, own[2].dtype  # Under autocast, RoPE leaves q and k wider than v.
+    q, k, v = (x.transpose(1, 2).to(dtype) for x in own)
+    inputs = ops.attention_inputs(
+        q,
+        k,
+        v,
+        past[0].to(device, dtype),
+        past[1].to(device, dtype),
+        kinds.to(device),
+        gates=None if gates is None else gates[:, None].to(device),
+        scale=options.get("scaling"),
+        window=options.get("sliding_window"),
+        softcap=options.get("softcap"),
+    )
+    return ops.gated_attention(inputs, backend)

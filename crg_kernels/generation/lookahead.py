@@ -1,0 +1,29 @@
+"""When to check the drafts, and which candidates to carry. No choice here can change a token."""
+
+from typing import NamedTuple
+
+from crg_kernels.config import CRGConfig
+
+MARGIN = 0.75  # Gating seldom overturns a proposal that leads by more, so probing goes on from it.
+_DEPTH, _CARRY = 8, 3
+_REACH = 1.5  # A rival that trails by more is not worth a row.
+_FREE_ROWS = {"cpu": 8, "cuda": 64}  # Up to here, a sweep's time is that of reading the weights.
+
+
+class Lookahead(NamedTuple):
+    depth: int = 1  # The most positions probed before a check.
+    carry: int = 0  # The most candidates whose probe rides along with a gated forward.
+
+    @classmethod
+    def plan(cls, config: CRGConfig, batch: int, device_type: str) -> "Lookahead":
+        """The fused decoder's limits, from the settings and the batch size alone."""
+        slots = _FREE_ROWS[device_type] // batch
+        carry = _CARRY if slots > _CARRY else 0
+        if config.lookahead == "auto":
+            # Rows advance in lockstep, so in a larger batch some row nearly always ends the window.
+            return cls(min(_DEPTH, slots) if batch <= 2 else 1, carry)
+        return cls(config.lookahead, carry) if config.lookahead else cls()
+
+    def candidates(self, gaps: list[list[float]]) -> int:
+        """How many to carry, given how far each row's runners-up trail its proposal."""
+        return min(self.carry, 1 + max(sum(gap < _REACH for gap in row) for row in gaps))

@@ -1,0 +1,159 @@
+"""A model's gated `generate`: transformers prepares the call, and our loop decodes."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
+from transformers.generation import GenerationMode
+
+from crg_kernels import meter, ops
+from crg_kernels.config import CRGConfig
+from crg_kernels.decoders import routing
+from crg_kernels.decoders.anatomy import Anatomy
+from crg_kernels.decoders.caches import passed_cache, require_room
+from crg_kernels.decoders.engine import engine_of
+from crg_kernels.decoders.interface import Needs
+from crg_kernels.decoders.mrope import later_turn_positions
+from crg_kernels.decoders.prompt import Prompt
+from crg_kernels.errors import InputError, UnsupportedError
+from crg_kernels.generation.lookahead import Lookahead
+from crg_kernels.generation.loop import Loop
+from crg_kernels.generation.rule import Rule
+from crg_kernels.generation.transcript import Transcript
+from crg_kernels.vocabulary import Vocabulary
+
+_POSITIONAL = [
+    name for name in inspect.signature(GenerationMixin.generate).parameters if name not in ("self", "kwargs")
+]
+_REFUSED_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
+_REFUSED_OPTIONS = ("output_attentions", "output_hidden_states", "prefill_chunk_size", "token_healing")
+_REFUSED_CACHES = ("paged", "quantized", "offloaded")
+
+
+class GatedGenerate:
+    """Stands in for `model.generate`. It holds only what `copy.deepcopy(model)` may copy."""
+
+    def __init__(
+        self, model: Any, config: CRGConfig, vocabulary: Vocabulary, replaced: Any = None, plain: bool = False
+    ) -> None:
+        self.model, self.config, self.vocabulary = model, config, vocabulary
+        self.replaced = replaced  # The instance's own `generate`, if it had one.
+        self.plain = (
+            plain  # Whether to ignore the logits processors, such as a checkpoint's repetition penalty.
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.model
+        kwargs = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
+        request = _Request(self, kwargs)
+        if kwargs.get("position_ids") is None:
+            ids = kwargs["inputs"] if kwargs.get("inputs") is not None else kwargs.get("input_ids")
+            if (positions := later_turn_positions(model, ids, kwargs)) is not None:
+                kwargs["position_ids"] = positions
+        generate = self.replaced or type(model).generate.__get__(model)
+        # The handler keeps this call's prefill from counting as an ungated run.
+        with routing.swapped(request.anatomy), routing.handling(request.anatomy, routing.Handler()):
+            result = generate(**kwargs | {"custom_generate": request.decode})
+        if not request.decoded:
+            raise UnsupportedError(
+                f"{request.anatomy.name} has a generate of its own, which ran without CRG. "
+                "Load the model without its custom generate."
+            )
+        return result
+
+
+class _Request:
+    """Checks a call's arguments, and takes from them what `generate` would not pass on to a custom loop."""
+
+    def __init__(self, owner: GatedGenerate, kwargs: dict[str, Any]) -> None:
+        self._config, self._vocabulary, self._plain = owner.config, owner.vocabulary, owner.plain
+        self.anatomy = Anatomy(owner.model)
+        self.decoded = False
+        self._visual_mask, self._routes = (
+            kwargs.pop("visual_mask", None),
+            bool(kwargs.pop("output_routes", False)),
+        )
+        self._streamer, self._user_cache = kwargs.get("streamer"), passed_cache(kwargs) is not None
+        if (handler := routing.handler_of(owner.model)) is not None and handler.sets_gates:
+            raise UnsupportedError(
+                "crg.gated and crg.enable both set the gates. Call crg.disable(model) first."
+            )
+        settings = {name: value for name, value in kwargs.items() if name not in _POSITIONAL}
+        options, _ = owner.model._prepare_generation_config(kwargs.get("generation_config"), **settings)
+        _refuse_other_modes(options, kwargs)
+        if self._routes and not options.return_dict_in_generate:
+            raise InputError("output_routes=True needs return_dict_in_generate=True.")
+        if options.stop_strings is not None:
+            if kwargs.get("tokenizer") is None:
+                raise InputError(
+                    "stop_strings needs the tokenizer: pass tokenizer=processor.tokenizer to generate."
+                )
+            tokenizer = getattr(
+                kwargs["tokenizer"], "tokenizer", kwargs["tokenizer"]
+            )  # Servers pass a processor.
+            strings = StopStringCriteria(tokenizer, options.stop_strings)
+            kwargs["stopping_criteria"] = StoppingCriteriaList(
+                [strings, *(kwargs.get("stopping_criteria") or ())]
+            )
+            kwargs["stop_strings"] = None
+        self._engine = engine_of(owner.model)
+        self._pool = self._engine.fused(self.anatomy, self._config)
+
+    def decode(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Any:
+        """transformers passes on only the arguments that its own loop takes, under these names."""
+        self.decoded, config = True, self._config
+        mask_length = getattr(generation_config, "_mask_length", None)  # It drops a mask of ones.
+        prompt = Prompt(self.anatomy, input_ids, model_kwargs, self._visual_mask, mask_length)
+        transcript = Transcript(input_ids, stopping_criteria, generation_config, self._streamer, self._routes)
+        require_room(prompt.cache, prompt.length - 1 + transcript.limit)
+        sighted = (prompt.kinds == ops.VISUAL).any(1).tolist()
+        measures = self._routes or (config.gates_heads and any(sighted))
+        layers = self.anatomy.gated_layers(config)
+        lookahead = Lookahead()
+        if self._pool is not None:
+            lookahead = Lookahead.plan(config, len(sighted), self._pool.stack.device.type)
+        keeps_cache = self._user_cache or (transcript.as_dict and generation_config.use_cache)
+        needs = Needs(layers, config.backend, measures, transcript.limit, keeps_cache, *lookahead)
+        rule = Rule(
+            LogitsProcessorList() if self._plain else logits_processor, bool(generation_config.do_sample)
+        )
+        with self._engine.decoder(self.anatomy, self._pool, prompt, needs) as decoder, meter.phase("other"):
+            Loop(decoder, transcript, rule, config, self._vocabulary, lookahead, sighted).run()
+        if keeps_cache:
+            prompt.remember()
+        return transcript.result(prompt.cache if keeps_cache else None, layers)
+
+
+def _refuse_other_modes(options: Any, kwargs: dict[str, Any]) -> None:
+    refused = [name for name in _REFUSED_ARGUMENTS if kwargs.get(name) not in (None, False)]
+    refused += [name for name in _REFUSED_OPTIONS if getattr(options, name, None)]
+    if any(kind in (options.cache_implementation or "") for kind in _REFUSED_CACHES):
+        refused.append(f"cache_implementation={options.cache_implementation!r}")
+    if (mode := options.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        causes = (
+            "force_words_ids",
+            "constraints",
+            "penalty_alpha",
+            "dola_layers",
+            "prompt_lookup_num_tokens",
+        )
+        cause = (
+            "num_beams"
+            if options.num_beams > 1
+            else next((x for x in causes if getattr(options, x, None)), "")
+        )
+        refused.append(mode.value.replace("_", " ") + (f" ({cause})" if cause else ""))
+    if refused:
+        raise UnsupportedError(
+            f"CRG gates greedy and sampled decoding, and does not support {' or '.join(refused)}. "
+            "Leave that out of the call and the generation config, or call crg.disable(model) first."
+        )
