@@ -1,0 +1,3 @@
+from crg_kernels.cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""crg doctor"""
+
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from crg_kernels.analysis.machine import describe
+from crg_kernels.cli.session import find_device
+from crg_kernels.cli.terminal import AsJson, print_json, printable
+from crg_kernels.ops.backends import choose
+
+FORMAT_VERSION = 1
+
+
+def doctor(
+    device: Annotated[str | None, typer.Option(help="Default: the CPU and every GPU.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say which backend runs here, and why."""
+    names = [device] if device else ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    devices = [_examine(find_device(name)) for name in names]
+    machine = describe(torch.device("cpu"))
+    if as_json:
+        print_json({"format_version": FORMAT_VERSION, "machine": machine, "devices": devices})
+        return
+    typer.echo(", ".join(f"{name} {value}" for name, value in machine.items() if name != "device"))
+    for found in devices:
+        typer.echo(f"{found['device']} ({found['name']})")
+        for dtype, choice in found["dtypes"].items():
+            detail = f" ({choice['instruction_set']})" if choice["instruction_set"] else ""
+            typer.echo(
+                printable(f"  {dtype}: the {choice['backend']} backend{detail}, because {choice['reason']}")
+            )
+    if not device and not torch.cuda.is_available():
+        why = "sees no GPU" if torch.version.cuda or torch.version.hip else "was built without GPU support"
+        typer.echo(f"The Triton backend is not in use, because torch {why}.")
+
+
+def _examine(device: torch.device) -> dict[str, Any]:
+    choices = {name: choose(device, getattr(torch, name)) for name in ("float32", "bfloat16", "float16")}
+    dtypes = {
+        name: {
+            "backend": choice.kernels.name,
+            "instruction_set": getattr(choice.kernels, "instruction_set", None),
+            "reason": choice.reason,
+        }
+        for name, choice in choices.items()
+    }
+    return {"device": str(device), "name": describe(device)["device"], "dtypes": dtypes}

@@ -1,0 +1,23 @@
+"""Reading photos as a viewer shows them."""
+
+from pathlib import Path
+
+from PIL import Image, ImageOps
+
+from crg_kernels.errors import InputError
+
+
+def load_image(path: Path) -> Image.Image:
+    """Upright 8-bit RGB, with white behind whatever is transparent."""
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
+            image = image.convert("I").point(lambda value: value / 257)
+        layer = image.convert("RGBA")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(
+            f"Cannot read the image {path}: {cause}. Pass a whole JPEG, PNG or WebP file."
+        ) from error
+    return Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer).convert("RGB")

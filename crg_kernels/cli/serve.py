@@ -1,0 +1,62 @@
+"""crg serve"""
+
+import contextlib
+import dataclasses
+import json
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from huggingface_hub import snapshot_download
+
+from crg_kernels.cli.session import Session, with_session
+from crg_kernels.errors import InputError, UnsupportedError
+
+_DATA_SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
+
+
+@with_session
+def serve(
+    session: Session,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+) -> None:
+    """Run transformers' OpenAI-compatible server on the gated model."""
+    if not all(map(find_spec, ("fastapi", "uvicorn", "openai"))):
+        raise InputError("The server is not installed. Run: pip install 'transformers[serving]'")
+    if session.one_tile:
+        raise InputError(
+            "The server prepares images with the checkpoint's own settings. Leave out --one-tile."
+        )
+    session.check_model()
+    source, name = Path(session.model).resolve(), session.model
+    if source.is_dir():
+        name = source.name
+    else:
+        source = Path(snapshot_download(name, allow_patterns=[f"*{suffix}" for suffix in _DATA_SUFFIXES]))
+
+    from transformers.cli.transformers import app
+
+    # The server loads the model itself, perhaps in another process, and takes `generate` from its folder.
+    with tempfile.TemporaryDirectory() as root, contextlib.chdir(root):
+        _link_gated_folder(source, Path(name), session)
+        typer.echo(f"Serving the gated model as {name!r} at http://{host}:{port}/v1", err=True)
+        options = {"host": host, "port": port, "device": session.torch_device, "dtype": session.torch_dtype}
+        app(["serve", name, "--trust-remote-code", *(f"--{key}={value}" for key, value in options.items())])
+
+
+def _link_gated_folder(source: Path, folder: Path, session: Session) -> None:
+    """The server must trust the folder's code, so the only code that it holds or names is ours."""
+    (folder / "custom_generate").mkdir(parents=True)
+    for file in source.iterdir():
+        if file.name.endswith("config.json") and "auto_map" in repr(json.loads(file.read_bytes())):
+            raise UnsupportedError(
+                f"{file} names remote code (auto_map), which the server would run. Remove it."
+            )
+        if file.suffix in _DATA_SUFFIXES:
+            (folder / file.name).symlink_to(file.resolve())
+    settings = dataclasses.asdict(session.config)
+    code = f"import crg_kernels\n\ngenerate = crg_kernels.custom_generate(**{settings!r})\n"
+    (folder / "custom_generate" / "generate.py").write_text(code)
