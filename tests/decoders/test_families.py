@@ -1,0 +1,134 @@
+import pytest
+import torch
+import transformers
+
+import crg_kernels as crg
+from tests import checks, tiny
+
+CASES = [
+    (name, decoder)
+    for name, family in tiny.FAMILIES.items()
+    for decoder in (checks.DECODERS if family.fused else ["auto"])
+]
+
+
+@pytest.mark.parametrize(("name", "decoder"), CASES)
+def test_equals_the_reference_alone_and_in_a_padded_batch(name, decoder):
+    model, settings = tiny.model(name), {"decoder": decoder}
+    batch = checks.gated(model, tiny.inputs(name, tiny.PADDED), 12, settings)
+    assert (batch.routes.gates < 1).any()
+    for index, row in enumerate(tiny.PADDED):
+        alone = tiny.inputs(name, [row], seed=index)
+        expected = checks.reference(model, alone, 12)
+        checks.assert_same(batch, expected, slice(index, index + 1))
+    checks.assert_same(checks.gated(model, alone, 12, settings), expected)
+
+
+@pytest.mark.parametrize(("name", "decoder"), CASES)
+def test_unit_gates_give_the_stock_logits(name, decoder):
+    model, inputs = tiny.model(name), tiny.inputs(name, tiny.PADDED)
+    settings = {"decoder": decoder, "conflict_a": (1, 1), "conflict_b": (1, 1)}
+    got, expected = checks.gated(model, inputs, 10, settings), checks.stock(model, inputs, 10)
+    assert torch.equal(got.sequences, expected.sequences)
+    assert checks.relative_error(checks.logits_of(got), checks.logits_of(expected)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        *[(name, ["titittit", "ttt", "ttit"]) for name in ("llava", "smolvlm", "qwen2_5_vl", "gemma3")],
+        *[(name, ["tvtitt", "tvt"]) for name in ("llava_onevision", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")],
+    ],
+)
+def test_several_images_video_and_rows_with_none(name, rows):
+    model, inputs = tiny.model(name), tiny.inputs(name, rows)
+    got = checks.gated(model, inputs, 6)
+    checks.assert_same(got, checks.reference(model, inputs, 6))
+    assert [bool((gates < 1).any()) for gates in got.routes.gates] == [set(row) != {"t"} for row in rows]
+
+
+@pytest.mark.parametrize("decoder", checks.DECODERS)
+@pytest.mark.parametrize("rows", [["ttt"], ["t"]])
+def test_a_text_only_prompt_is_the_stock_models(decoder, rows):
+    model, inputs = tiny.model(), tiny.inputs(rows=rows)
+    got = checks.gated(model, inputs, 6, {"decoder": decoder}, output_routes=False)
+    assert torch.equal(got.sequences, checks.stock(model, inputs, 6).sequences)
+
+
+@pytest.mark.parametrize("backbone", ["granite", "phi3", "olmo2", "stablelm", "cohere"])
+def test_a_look_alike_takes_the_general_path(backbone):
+    model, inputs = tiny.model(model_type=backbone, head_dim=8, residual_multiplier=0.5), tiny.inputs()
+    checks.assert_same(checks.gated(model, inputs, 5), checks.reference(model, inputs, 5))
+    with pytest.raises(crg.UnsupportedError, match="not a Llama"):
+        crg.enable(model, config=checks.CONFIG, decoder="fused")
+
+
+def test_length_dependent_rope_takes_the_general_path():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    model, inputs = tiny.model(rope_parameters=rope, max_position_embeddings=28), tiny.inputs()
+    checks.assert_same(checks.gated(model, inputs), checks.reference(model, inputs))
+
+
+def test_a_patched_class_fails_the_fused_self_check(monkeypatch):
+    mlp = transformers.models.llama.modeling_llama.LlamaMLP
+    forward = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda self, x: 0.8 * forward(self, x))
+    model, inputs = tiny.model(), tiny.inputs()
+    checks.assert_same(checks.gated(model, inputs), checks.reference(model, inputs))
+    with pytest.raises(crg.UnsupportedError, match="does not reproduce"):
+        crg.enable(model, config=checks.CONFIG, decoder="fused")
+
+
+def text_only():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny.TEXT))
+
+
+def cross_attention():
+    text = tiny.TEXT | {
+        "cross_attention_layers": [1],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e3},
+    }
+    vision = tiny.VIT | {"attention_heads": 2, "num_global_layers": 1, "intermediate_layers_indices": [0]}
+    return transformers.MllamaForConditionalGeneration(
+        transformers.MllamaConfig(text_config=text, vision_config=vision)
+    )
+
+
+def unknown_step_after_the_head():
+    model = tiny.model("gemma3")
+
+    def squash(module, args, output):
+        output.logits = output.logits.tanh()
+
+    model.register_forward_hook(squash)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (text_only, "LlamaForCausalLM is text-only"),
+        (cross_attention, "MllamaForConditionalGeneration reads images by cross-attention"),
+        (unknown_step_after_the_head, "Gemma3ForConditionalGeneration cannot be gated: with unit gates"),
+        (
+            lambda: tiny.model(
+                model_type="gpt_oss", num_local_experts=2, num_experts_per_tok=1, attention="eager"
+            ),
+            "sinks",
+        ),
+        (lambda: torch.nn.Linear(2, 2), "Linear is not a transformers model"),
+    ],
+)
+def test_other_models_are_refused_by_name(build, message):
+    model = build().eval()
+    before = [sorted(vars(module)) for module in model.modules()]
+    with pytest.raises(crg.UnsupportedError, match=message):
+        crg.enable(model, config=checks.CONFIG)
+    assert [sorted(vars(module)) for module in model.modules()] == before
+
+
+def test_a_hybrid_is_gated_in_its_attention_layers_only():
+    model = tiny.model("lfm2_vl")
+    assert checks.gated(model, tiny.inputs("lfm2_vl"), 1).routes.layers == (1, 3)
+    with pytest.raises(crg.InputError, match=r"no attention layer from 2 to 2.*\[1, 3\]"):
+        crg.enable(model, preset="paper", layers=(2, 2))

@@ -1,0 +1,70 @@
+"""SmolVLM-256M-Instruct, with its real weights, on real photos."""
+
+import pytest
+import skimage.data
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import crg_kernels as crg
+from crg_kernels.vocabulary import Vocabulary
+from tests import checks
+
+pytestmark = pytest.mark.checkpoint
+NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PAPER = {"layers": None, "max_heads": 11}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.float32).requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return AutoProcessor.from_pretrained(NAME)
+
+
+def ask(processor, photo, prompt="Please describe this image in detail."):
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
+    image = Image.fromarray(getattr(skimage.data, photo)()).convert("RGB")
+    return dict(processor(text=text, images=[image], do_image_splitting=False, return_tensors="pt"))
+
+
+@pytest.mark.parametrize("photo", ["astronaut", "rocket", "coffee", "chelsea", "camera"])
+def test_64_tokens_equal_the_references(model, processor, photo, record_property):
+    inputs = ask(processor, photo)
+    expected = checks.reference(
+        model,
+        inputs,
+        64,
+        PAPER,
+        choose=lambda _, x: x.index_fill(1, torch.tensor(49279), -torch.inf).argmax(-1),
+    )
+    got = checks.gated(model, inputs, 64, PAPER | {"decoder": "fused"}, min_new_tokens=64)
+    assert got.sequences.tolist() == expected.sequences.tolist()
+    for route in ("visual", "text"):
+        error = checks.relative_error(getattr(got.routes, route), getattr(expected, route))
+        record_property(route, error)
+        assert error < 1e-4
+    assert (got.routes.proposals != got.sequences[:, -64:]).any()
+
+
+@pytest.mark.parametrize("decoder", checks.DECODERS)
+def test_unit_gates_give_the_stock_logits(model, processor, decoder):
+    inputs = ask(processor, "astronaut")
+    got = checks.gated(
+        model, inputs, 8, PAPER | {"decoder": decoder, "conflict_a": (1, 1), "conflict_b": (1, 1)}
+    )
+    assert (
+        checks.relative_error(checks.logits_of(got), checks.logits_of(checks.stock(model, inputs, 8))) < 1e-5
+    )
+
+
+def test_by_default_a_yes_no_answer_is_left_alone(model, processor):
+    inputs = ask(processor, "chelsea", "Is there a cat in the image?")
+    output = checks.gated(model, inputs, 1, PAPER | {"preset": None})
+    yes, _ = Vocabulary(crg.CRGConfig(objective="yes_no"), model).yes_no
+    assert output.sequences[0, -1] == yes
+    assert (output.routes.gates == 1).all()
