@@ -27,22 +27,24 @@ struct Rows {
   Rows from(Index r, Index column = 0) const { return {data + r * stride + column, stride}; }
 };
 
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
-#ifndef HINT
-#define HINT 2
-#endif
-#ifndef BLOCK
-#define BLOCK 16
-#endif
-
-// A core reads faster from several places than from one, so a matrix is walked as four streams.
+// A core reads faster from several places than from one, so a matrix is walked as four streams of rows.
 constexpr int kStreams = 4;
-constexpr Index kPrefetchBytes = AHEAD;
+constexpr Index kPrefetchBytes = 2048;
+constexpr int kTileRows = 6;
 
-// Takes an integer: the address may lie past the matrix, where a pointer may not.
-CRG_INLINE void prefetch(std::uintptr_t at) { __builtin_prefetch(reinterpret_cast<const void*>(at), 0, HINT); }
+// The vectors of weights that meet each of `rows` rows in a tile, whose sums fill 3/4 of the registers.
+constexpr int tile_width(int rows) { return 4 * rows + 6 <= kRegisters ? 4 : 2; }
+
+// Fetches ahead in each stream at an even pace, so that memory stays busy while rows share what has arrived.
+// Addresses are integers: they may lie past the matrix, where a pointer may not.
+struct Prefetcher {
+  std::uintptr_t at, spacing, step;
+
+  CRG_INLINE void advance() {
+    CRG_UNROLL for (int s = 0; s < kStreams; ++s) __builtin_prefetch(reinterpret_cast<const void*>(at + s * spacing), 0, 2);
+    at += step;
+  }
+};
 
 template <Dtype kValue> struct DtypeTag { static constexpr Dtype value = kValue; };
 template <int kValue> struct CountTag { static constexpr int value = kValue; };
@@ -58,73 +60,113 @@ template <int kMost = kTileRows, class F> CRG_INLINE void with_count(Index count
   else if constexpr (kMost > 1) with_count<kMost - 1>(count, body);
 }
 
-// The rows of the tallest tile when `count` rows are cut into the fewest, and evenly.
-inline Index tile_height(Index count) { return count ? ceil_div(count, ceil_div(count, kTileRows)) : 1; }
+// `count` rows cut into the fewest tiles, and evenly.
+struct Tiling {
+  Index count, tiles = ceil_div(count, kTileRows), height = tiles ? ceil_div(count, tiles) : 1;
 
-// out[r][n[s]] = x[r] . w[n[s]], for one row n[s] of each stream.
-template <Dtype kType, int kRows>
-CRG_INLINE void dot_tile(Rows x, const Matrix& w, const Index (&n)[kStreams], Rows out) {
+  template <class F> CRG_INLINE void for_tiles(F&& body) const {
+    for (Index r = 0; r < count; r += height) with_count(min(height, count - r), [&](auto rows) { body(r, rows); });
+  }
+
+  // A step is taken for every four cache lines that a tile reads, and all tiles read the same lines.
+  Prefetcher prefetcher(const Matrix& w, Index row, Index length, Index rows_ahead) const {
+    const Index offset = row * w.stride + max(rows_ahead * w.stride, kPrefetchBytes);
+    return {std::uintptr_t(w.data) + offset, std::uintptr_t(length * w.stride), std::uintptr_t(ceil_div(64, tiles))};
+  }
+};
+
+// The rows of each stream that the tiles go over in turn: what the nearest cache holds with room to spare.
+inline Index block_depth(const Matrix& w) { return ceil_div(kPrefetchBytes, w.columns * size_of(w.dtype)); }
+
+// out[r][n[s]] = x[r] . w[n[s]], for one row n[s] of each of `kWidth` streams.
+template <Dtype kType, int kRows, int kWidth>
+CRG_INLINE void dot_tile(Rows x, const Matrix& w, const Index* n, Rows out, Prefetcher& prefetcher) {
   constexpr Index kSize = size_of(kType);
-  Vec sums[kRows][kStreams] = {};
-  const char* stream[kStreams];
-  CRG_UNROLL for (int s = 0; s < kStreams; ++s) stream[s] = w.data + n[s] * w.stride;
+  Vec sums[kRows][kWidth] = {};
+  const char* stream[kWidth];
+  CRG_UNROLL for (int s = 0; s < kWidth; ++s) stream[s] = w.data + n[s] * w.stride;
   const auto step = [&](Index i, Index count) __attribute__((always_inline)) {
-    Vec weights[kStreams];
-    CRG_UNROLL for (int s = 0; s < kStreams; ++s) weights[s] = load<kType>(stream[s] + i * kSize, count);
+    Vec weights[kWidth];
+    CRG_UNROLL for (int s = 0; s < kWidth; ++s) weights[s] = load<kType>(stream[s] + i * kSize, count);
     CRG_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Vec value = load<Dtype::f32>(x[r] + i, count);
-      CRG_UNROLL for (int s = 0; s < kStreams; ++s) sums[r][s] = fma(value, weights[s], sums[r][s]);
+      const Vec value = in_register(load<Dtype::f32>(x[r] + i, count));
+      CRG_UNROLL for (int s = 0; s < kWidth; ++s) sums[r][s] = fma(value, weights[s], sums[r][s]);
     }
   };
-  constexpr Index kLine = 64 / kSize;
+  constexpr Index kStride = 64 / kSize * kStreams / kWidth;
   const Index columns = w.columns;
   Index i = 0;
-  for (; i + kLine <= columns; i += kLine) {
-    CRG_UNROLL for (int s = 0; s < kStreams; ++s) prefetch(std::uintptr_t(stream[s]) + i * kSize + kPrefetchBytes);
-    CRG_UNROLL for (Index j = 0; j < kLine; j += kLanes) step(i + j, kLanes);
+  for (; i + kStride <= columns; i += kStride) {
+    prefetcher.advance();
+    CRG_UNROLL for (Index j = 0; j < kStride; j += kLanes) step(i + j, kLanes);
   }
+  if (i < columns) prefetcher.advance();
   for (; i + kLanes <= columns; i += kLanes) step(i, kLanes);
   if (i < columns) step(i, columns - i);
-  CRG_UNROLL for (int r = 0; r < kRows; ++r) {
-    const Quad totals = sum4(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
-    CRG_UNROLL for (int s = 0; s < kStreams; ++s) out[r][n[s]] = totals[s];
+  constexpr int kSums = kRows * kWidth;
+  const auto sum_at = [&](int j) __attribute__((always_inline)) { return j < kSums ? sums[j / kWidth][j % kWidth] : Vec{}; };
+  CRG_UNROLL for (int j = 0; j < kSums; j += 4) {
+    const Quad totals = sum4(sum_at(j), sum_at(j + 1), sum_at(j + 2), sum_at(j + 3));
+    CRG_UNROLL for (int t = j; t < j + 4; ++t) {
+      if (t < kSums) out[t / kWidth][n[t % kWidth]] = totals[t - j];
+    }
   }
 }
 
 // out [count, w.rows] = x [count, w.columns] @ w.T
 inline void dots(Rows x, Index count, const Matrix& w, Rows out) {
-  const Index length = ceil_div(w.rows, kStreams), height = tile_height(count);
+  if (!count) return;
+  const Index length = ceil_div(w.rows, kStreams);
+  const Tiling tiling{count};
+  const Index depth = tiling.tiles == 1 ? length : block_depth(w);
   with_dtype(w.dtype, [&](auto type) {
-    for (Index i = 0; i < length; ++i) {
-      Index n[kStreams];  // Streams that have ended repeat the last row.
-      CRG_UNROLL for (int s = 0; s < kStreams; ++s) n[s] = min(s * length + i, w.rows - 1);
-      for (Index r = 0; r < count; r += height) {
-        with_count(min(height, count - r), [&](auto rows) {
-          dot_tile<decltype(type)::value, decltype(rows)::value>(x.from(r), w, n, out.from(r));
-        });
-      }
+    for (Index start = 0; start < length; start += depth) {
+      Prefetcher prefetcher = tiling.prefetcher(w, start, length, tiling.tiles == 1 ? 0 : depth);
+      tiling.for_tiles([&](Index r, auto rows) {
+        constexpr int kRows = decltype(rows)::value, kWidth = tile_width(kRows);
+        for (Index i = start; i < min(start + depth, length); ++i) {
+          Index n[kStreams];  // Streams that have ended repeat the last row.
+          CRG_UNROLL for (int s = 0; s < kStreams; ++s) n[s] = min(s * length + i, w.rows - 1);
+          for (int s = 0; s < kStreams; s += kWidth) {
+            dot_tile<decltype(type)::value, kRows, kWidth>(x.from(r), w, n + s, out.from(r), prefetcher);
+          }
+        }
+      });
     }
   });
 }
 
-// out[r][column...] += the sum over n of x[r][n] * w[n][column...], for `kVectors` vectors of columns.
-template <Dtype kType, int kRows, int kVectors>
-CRG_INLINE void mix_tile(Rows x, const Matrix& w, Index column, Index count, Rows out, std::uintptr_t ahead) {
-  constexpr Index kBytes = kLanes * size_of(kType);
-  Vec sums[kRows][kVectors] = {};
-  const char* from = w.data + column * size_of(kType);
-  const Index rows = w.rows, stride = w.stride;
-  for (Index n = 0; n < rows; ++n) {
-    CRG_UNROLL for (Index b = 0; b < kVectors * kBytes; b += 64) prefetch(ahead + n * stride + b);
-    Vec weights[kVectors];
-    CRG_UNROLL for (int c = 0; c < kVectors; ++c) weights[c] = load<kType>(from + n * stride + c * kBytes, count);
+constexpr Index kMostDepth = 16;
+
+// The rows of a matrix that are summed in registers, and the factors that a tile's rows give them.
+struct Block {
+  Index size = 0;
+  const char* rows[kStreams * kMostDepth];
+  float factors[kStreams * kMostDepth][kTileRows];
+};
+
+// out[r][column...] += the sum over n of factors[n][r] * rows[n][column...], for `kWidth` vectors of columns.
+template <Dtype kType, int kRows, int kWidth>
+CRG_INLINE void mix_tile(const Block& block, Index column, Index count, Rows out, Prefetcher& prefetcher) {
+  constexpr Index kBytes = kLanes * size_of(kType), kStride = 64 * kStreams / (kWidth * kBytes);
+  Vec sums[kRows][kWidth] = {};
+  const auto step = [&](Index n) __attribute__((always_inline)) {
+    const char* from = block.rows[n] + column * size_of(kType);
+    Vec weights[kWidth];
+    CRG_UNROLL for (int c = 0; c < kWidth; ++c) weights[c] = load<kType>(from + c * kBytes, count);
     CRG_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Vec value = splat(x[r][n]);
-      CRG_UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = fma(value, weights[c], sums[r][c]);
+      const Vec value = splat(block.factors[n][r]);
+      CRG_UNROLL for (int c = 0; c < kWidth; ++c) sums[r][c] = fma(value, weights[c], sums[r][c]);
     }
+  };
+  Index n = 0;
+  for (; kWidth > 1 && n + kStride <= block.size; n += kStride) {
+    prefetcher.advance();
+    CRG_UNROLL for (Index j = 0; j < kStride; ++j) step(n + j);
   }
+  for (; n < block.size; ++n) step(n);
   CRG_UNROLL for (int r = 0; r < kRows; ++r) {
-    CRG_UNROLL for (int c = 0; c < kVectors; ++c) {
+    CRG_UNROLL for (int c = 0; c < kWidth; ++c) {
       float* to = out[r] + column + c * kLanes;
       store_lanes(to, load<Dtype::f32>(to, count) + sums[r][c], count);
     }
@@ -133,25 +175,29 @@ CRG_INLINE void mix_tile(Rows x, const Matrix& w, Index column, Index count, Row
 
 // out [count, w.columns] += x [count, w.rows] @ w
 inline void mix(Rows x, Index count, const Matrix& w, Rows out) {
-  constexpr Index kBlock = BLOCK;  // Rows of w summed in registers, while the next block is fetched.
-  const Index height = tile_height(count);
+  if (!count) return;
+  const Index length = ceil_div(w.rows, kStreams), depth = min(ceil_div(block_depth(w), 4) * 4, kMostDepth);
+  const Tiling tiling{count};
   with_dtype(w.dtype, [&](auto type) {
     constexpr Dtype kType = decltype(type)::value;
-    for (Index n = 0; n < w.rows; n += kBlock) {
-      const Matrix block = w.slice(n, min(n + kBlock, w.rows));
-      const std::uintptr_t next = std::uintptr_t(block.data) + kBlock * w.stride;
-      for (Index c = 0; c < w.columns;) {
-        const Index left = w.columns - c;
-        const std::uintptr_t ahead = next + c * size_of(kType);
-        for (Index r = 0; r < count; r += height) {
-          with_count(min(height, count - r), [&](auto rows) {
-            constexpr int kRows = decltype(rows)::value;
-            if (left >= 4 * kLanes) mix_tile<kType, kRows, 4>(x.from(r, n), block, c, kLanes, out.from(r), ahead);
-            else mix_tile<kType, kRows, 1>(x.from(r, n), block, c, left, out.from(r), ahead);
-          });
+    for (Index i = 0; i < length; i += depth) {
+      Prefetcher prefetcher = tiling.prefetcher(w, i, length, depth);
+      tiling.for_tiles([&](Index r, auto rows) {
+        constexpr int kRows = decltype(rows)::value, kWidth = tile_width(kRows);
+        Block block;
+        for (int s = 0; s < kStreams; ++s) {
+          const Index end = min(s * length + min(i + depth, length), w.rows);
+          for (Index n = s * length + i; n < end; ++n, ++block.size) {
+            block.rows[block.size] = w.data + n * w.stride;
+            CRG_UNROLL for (int t = 0; t < kRows; ++t) block.factors[block.size][t] = x[r + t][n];
+          }
         }
-        c += left >= 4 * kLanes ? 4 * kLanes : kLanes;
-      }
+        Index c = 0;
+        for (; c + kWidth * kLanes <= w.columns; c += kWidth * kLanes) {
+          mix_tile<kType, kRows, kWidth>(block, c, kLanes, out.from(r), prefetcher);
+        }
+        for (; c < w.columns; c += kLanes) mix_tile<kType, kRows, 1>(block, c, w.columns - c, out.from(r), prefetcher);
+      });
     }
   });
 }

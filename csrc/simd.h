@@ -19,13 +19,13 @@ namespace crg {
 namespace {
 
 #if defined(__AVX512F__)
-constexpr Index kLanes = 16, kTileRows = 6;  // 4 * kTileRows sums and 5 operands fill the registers.
+constexpr Index kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
-constexpr Index kLanes = 8, kTileRows = 2;
+constexpr Index kLanes = 8, kRegisters = 16;
 #elif defined(__aarch64__)
-constexpr Index kLanes = 4, kTileRows = 6;
+constexpr Index kLanes = 4, kRegisters = 32;
 #else
-constexpr Index kLanes = 4, kTileRows = 2;
+constexpr Index kLanes = 4, kRegisters = 16;
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
@@ -55,6 +55,14 @@ CRG_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Keeps the compiler from loading x again for each of its uses.
+CRG_INLINE Vec in_register(Vec x) {
+#if defined(__SSE2__)
+  asm("" : "+v"(x));
+#endif
+  return x;
 }
 
 // The lane sums of four vectors, each added up in the same order.
@@ -98,7 +106,10 @@ template <Dtype kType> CRG_INLINE Vec load(const void* from) {
     return Vec(Bits(_mm512_cvtepu16_epi32(__m256i(x))) << 16);
 #elif defined(__AVX2__)
     if constexpr (kType == Dtype::f16) return _mm256_cvtph_ps(__m128i(x));
-    return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(x))) << 16);
+    // One shuffle, where widening and shifting would take two turns from the multipliers.
+    const __m256i spread = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706,  //
+                                             -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+    return Vec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(x)), spread));
 #else
     const Bits bits = __builtin_convertvector(x, Bits);
     if constexpr (kType == Dtype::bf16) return Vec(bits << 16);

@@ -6,12 +6,14 @@ import platform
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from crg_kernels.meter import now
+from crg_kernels.ops import kernels
 
 
 def describe(device: torch.device) -> dict[str, str | int]:
@@ -33,9 +35,9 @@ def memory_bandwidth(device: torch.device, size: int = 1 << 29) -> float:
     """Bytes a second at best: of reading `size` bytes on a CPU, and of copying them on an accelerator."""
     source = torch.ones(size // 4, dtype=torch.float32, device=device)
     ways: list[Callable[[], object]]
-    if device.type == "cpu":  # One stream a core does not always fill the bus, so a matrix is read too.
-        matrix = source.view(-1, 4096)
-        moves, ways = 1, [source.sum, lambda: matrix @ matrix[0]]
+    if device.type == "cpu":  # torch.sum does not always fill the bus, so our own matmul tries too.
+        matrix, fastest = source.view(-1, 1024), kernels("auto", device, source.dtype)
+        moves, ways = 1, [source.sum, partial(fastest.linear, matrix[:1], matrix, source.new_empty(1, len(matrix)))]
     else:
         target = torch.empty_like(source)
         moves, ways = 2 * 8, [lambda: [target.copy_(source) for _ in range(8)][-1]]

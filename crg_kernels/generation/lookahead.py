@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from crg_kernels.config import CRGConfig
 
-MARGIN = 0.75  # Gating seldom overturns a proposal that leads by more, so probing goes on from it.
+MARGIN = 0.5  # Gating seldom overturns a proposal that leads by more, so probing goes on from it.
 _DEPTH, _CARRY = 8, 3
-_REACH = 1.5  # A rival that trails by more is not worth a row.
+_REACH = 0.8  # A rival that trails by more is not worth a row.
 _FREE_ROWS = {"cpu": 8, "cuda": 64}  # Up to here, a sweep's time is that of reading the weights.
 
 
