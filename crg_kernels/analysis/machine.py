@@ -37,7 +37,10 @@ def memory_bandwidth(device: torch.device, size: int = 1 << 29) -> float:
     ways: list[Callable[[], object]]
     if device.type == "cpu":  # torch.sum does not always fill the bus, so our own matmul tries too.
         matrix, fastest = source.view(-1, 1024), kernels("auto", device, source.dtype)
-        moves, ways = 1, [source.sum, partial(fastest.linear, matrix[:1], matrix, source.new_empty(1, len(matrix)))]
+        moves, ways = (
+            1,
+            [source.sum, partial(fastest.linear, matrix[:1], matrix, source.new_empty(1, len(matrix)))],
+        )
     else:
         target = torch.empty_like(source)
         moves, ways = 2 * 8, [lambda: [target.copy_(source) for _ in range(8)][-1]]

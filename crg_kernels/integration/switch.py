@@ -56,6 +56,7 @@ def disable(model: Any) -> None:
     model = unwrap(model)
     if (gated := _gated_generate(model)) is not None:
         with routing.swapped(Anatomy(model), pin=False):
+            del model.init_continuous_batching
             if gated.replaced is None:
                 del model.generate
             else:
@@ -89,4 +90,10 @@ def _gated_generate(model: Any) -> GatedGenerate | None:
 
 def _install(gated: GatedGenerate) -> None:
     with routing.swapped(Anatomy(gated.model), pin=True):
-        gated.model.generate = gated
+        gated.model.generate, gated.model.init_continuous_batching = gated, _refuse_continuous_batching
+
+
+def _refuse_continuous_batching(*_: Any, **__: Any) -> None:
+    raise UnsupportedError(
+        "CRG does not support continuous batching. Use generate, or call crg.disable(model)."
+    )

@@ -28,7 +28,7 @@ class HostReads(TorchFunctionMode):
 
 
 class Trace(TorchDispatchMode):
-    """Every op with its shapes and scalars. Fails on one that waits for the device or copies from the host."""
+    """Every op with its shapes and scalars. Fails on one that waits for the device or reads the host."""
 
     def __init__(self):
         super().__init__()

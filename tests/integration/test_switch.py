@@ -58,6 +58,12 @@ def test_a_named_backend_that_cannot_run_raises_from_enable():
     assert crg.config_of(model) is None
 
 
+def test_continuous_batching_is_refused():
+    model = tiny.model()
+    with crg.enable(model, preset="paper"), pytest.raises(crg.UnsupportedError, match="continuous batching"):
+        model.generate_batch([[9, 10]])
+
+
 def test_a_generate_that_bypasses_ours_is_reported():
     model = tiny.model()
     model.generate = own = lambda **kwargs: kwargs["input_ids"]

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := pyproject.toml setup.py $(wildcard csrc/* python_bindings/*)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test lint test-newest test-oldest sanitize benchmark gpu-check
+
+demo: .venv/with-demo
+	$(BIN)/crg generate --compare --one-tile \
+		"$$($(BIN)/python -c 'import skimage.data; print(skimage.data.data_dir)')/astronaut.png"
+
+test: lint test-newest test-oldest
+
+lint: .venv/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-newest: .venv/with-dev
+	$(PYTEST)
+
+test-oldest: .venv/with-dev .oldest/installed
+	PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -m "not checkpoint" -k "not cpu-"
+
+# Builds a copy of the package, so that the extension in the checkout stays the fast one.
+sanitize: .venv/with-dev
+	rm -rf build/sanitize && mkdir -p build/sanitize
+	cp -r crg_kernels csrc python_bindings tests pyproject.toml setup.py README.md build/sanitize
+	cd build/sanitize && rm -f crg_kernels/*.so && CRG_SANITIZE=1 ../../$(BIN)/python setup.py -q build_ext -i
+	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		../../$(BIN)/python -m pytest -q -s tests/ops tests/generation/test_lookahead.py -k "cpu- or window"
+
+benchmark: .venv/with-dev
+	$(BIN)/python -m pytest benchmarks $(ARGS)
+
+# Installs and builds nothing, so that it runs offline.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# A failed build must not leave the last good extension in place.
+.venv/with-%: $(NATIVE) | $(BIN)/python
+	rm -f crg_kernels/_C.*
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+.oldest/installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target .oldest \
+		'transformers==5.17.*' 'triton==3.6.*; sys_platform == "linux"'
+	touch $@

@@ -1,0 +1,215 @@
+"""Gated decoding through `model.generate`, beside stock `generate` and the reference, with preset="paper".
+
+Times are milliseconds per token after the first, unless a name says otherwise. Each round has another photo.
+"""
+
+import functools
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import transformers
+
+import crg_kernels as crg
+from benchmarks import workload
+from crg_kernels.analysis import machine, profile, timing
+from crg_kernels.meter import Meter
+
+PAPER = crg.CRGConfig(preset="paper")
+TOKENS = 128
+each_model = pytest.mark.parametrize("size", workload.MODELS)
+
+
+@functools.lru_cache(maxsize=2)
+def prepared(size, dtype=torch.bfloat16):
+    model, processor = workload.load(workload.MODELS[size], dtype)
+    workload.encode_images_once(model)
+    model.generation_config.eos_token_id = None  # Every answer has the full length.
+    methods = timing.methods(model, PAPER) | {
+        "general": timing.gated_method(model, PAPER.replace(decoder="general"))
+    }
+    return model, methods, functools.partial(workload.ask, processor, model=model)
+
+
+def race(methods, inputs, tokens, **options):
+    """`tokens` says which methods run, and for how long."""
+    figures = {}
+    for name, count in tokens.items():
+        with workload.quick_prefill():
+            figures[name] = 1e3 * methods[name](inputs, count, **options).per_token
+    return figures | {
+        f"{name} / gated": figures[name] / figures["gated"] for name in tokens if name != "gated"
+    }
+
+
+def warm(methods, inputs, **options):
+    race(methods, inputs, {"gated": 32}, **options)
+
+
+@each_model
+@pytest.mark.parametrize("case", ["bf16", "fp32", "sampled"])
+def test_batch_1(compare, photos, size, case):
+    _, methods, ask = prepared(size, torch.float32) if case == "fp32" else prepared(size)
+    options = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if case == "sampled" else {}
+    torch.manual_seed(0)
+    warm(methods, ask(photos[:1]), **options)
+
+    def one_round(index):
+        figures = race(
+            methods, ask([photos[index]]), dict.fromkeys(("stock", "gated", "ungated"), TOKENS), **options
+        )
+        figures["gated / ungated"] = 1 / figures.pop("ungated / gated")
+        return figures | {"memory GB/s": machine.memory_bandwidth(workload.DEVICE) / 1e9}
+
+    compare(one_round, 7 if case == "bf16" else 3)
+
+
+@each_model
+@pytest.mark.parametrize("batch", [1, 8, 32])
+def test_against_the_reference(compare, photos, size, batch):
+    _, methods, ask = prepared(size)
+    # In a batch the plain methods take seconds a token. A shorter answer can only flatter them.
+    tokens = (
+        dict.fromkeys(("reference", "gated", "general"), TOKENS)
+        if batch == 1
+        else {"reference": 6, "gated": 32, "stock": 6}
+    )
+    compare(
+        lambda index: race(methods, ask([photos[(index + row) % 8] for row in range(batch)]), tokens),
+        3 if batch == 1 else 1,
+    )
+
+
+@each_model
+def test_sweeps(compare, photos, size):
+    model, methods, ask = prepared(size)
+
+    def one_round(index):
+        with Meter(model.device).recording() as meter, workload.quick_prefill():
+            methods["gated"](ask([photos[index]]), TOKENS)
+        figures = {
+            "mean sweeps": profile.count_sweeps(meter, model, PAPER),
+            "mean changed": meter.counts["changed"],
+        }
+        figures |= {f"mean {name}": 1e3 * meter.seconds[name] for name in profile.PHASES}
+        return {name: value / TOKENS for name, value in figures.items()}
+
+    compare(one_round, min(20, len(photos)))
+
+
+@each_model
+def test_first_token_and_memory(compare, photos, size):
+    """With the model's own vision tower and prefill, and a model enabled anew in each round."""
+    model, processor = workload.load(workload.MODELS[size], torch.bfloat16)
+    stock = timing.through_generate(model)
+
+    def one_round(index):
+        inputs, runs, peaks = workload.ask(processor, [photos[index]], model), {}, {}
+
+        def run(name):
+            peaks[name] = machine.peak_memory(lambda: runs.update({name: stock(inputs, 32)}), model.device)
+
+        run("stock")
+        with crg.enable(model, config=PAPER):
+            run("gated")
+        return {
+            "stock first token s": runs["stock"].first_token,
+            "first token, gated / stock": runs["gated"].first_token / runs["stock"].first_token,
+            "peak memory, gated / stock": peaks["gated"] / peaks["stock"],
+        }
+
+    compare(one_round, 2)
+
+
+@each_model
+def test_first_call(compare, photos, size):
+    """`enable` and the first answer on a fresh model, less the same answer again."""
+    model, _, ask = prepared(size)
+
+    def one_round(index):
+        fresh, inputs, seconds = timing.twin(model), ask([photos[index]]), []
+        with workload.quick_prefill():
+            fresh.generate(**inputs, max_new_tokens=1)
+        for _ in range(2):
+            start = time.perf_counter()
+            crg.enable(fresh, config=PAPER)
+            with workload.quick_prefill():
+                fresh.generate(**inputs, max_new_tokens=64)
+            seconds.append(time.perf_counter() - start)
+        return {"extra seconds": seconds[0] - seconds[1]}
+
+    compare(one_round, 3)
+
+
+@pytest.mark.parametrize(
+    ("size", "case"), [("256M", "tiles"), ("500M", "tiles"), ("256M", "8192 keys"), ("256M", "1024 tokens")]
+)
+def test_long(compare, photos, size, case):
+    _, methods, ask = prepared(size)
+    options = {
+        "tiles": {"tiles": True},
+        "8192 keys": {"prompt": "It is a fine day. " * 1340 + workload.DEFAULT_PROMPT},
+    }
+    inputs = ask(photos[:1], **options.get(case, {}))
+    tokens = dict.fromkeys(("stock", "gated"), {"1024 tokens": 1024, "8192 keys": 64}.get(case, TOKENS))
+    compare(
+        lambda _: race(methods, inputs, tokens) | {"prompt tokens": inputs["input_ids"].shape[1]},
+        2 if case == "tiles" else 1,
+    )
+
+
+def test_against_a_static_cache_and_torch_compile(compare, photos):
+    model, methods, ask = prepared("256M")
+    options = {"cache_implementation": "static", "compile_config": transformers.CompileConfig(mode="default")}
+    options["compile_config"]._compile_all_devices = True
+    compiled = functools.partial(timing.through_generate(timing.twin(model)), **options)
+    compiled(ask(photos[:1]), TOKENS)
+
+    def one_round(index):
+        inputs = ask([photos[index]])
+        figures = {"compiled": 1e3 * compiled(inputs, TOKENS).per_token} | race(
+            methods, inputs, {"gated": TOKENS}
+        )
+        return figures | {"compiled / gated": figures["compiled"] / figures["gated"]}
+
+    compare(one_round, 3)
+
+
+def test_the_pipeline(compare, photos):
+    model, _, _ = prepared("256M")
+    processor = transformers.AutoProcessor.from_pretrained(model.name_or_path, do_image_splitting=False)
+
+    def through_pipeline(model):
+        pipeline = transformers.pipeline(
+            "image-text-to-text", model=model, processor=processor, device=model.device
+        )
+
+        def run(photo, count):
+            clock = timing.Clock()
+            pipeline(
+                text=workload.chat(image=photo), generate_kwargs={"streamer": clock, "max_new_tokens": count}
+            )
+            return clock.timing()
+
+        return run
+
+    methods = {"stock": timing.twin(model), "gated": crg.enable(timing.twin(model), config=PAPER).model}
+    methods = {name: through_pipeline(x) for name, x in methods.items()}
+    warm(methods, photos[0])
+    compare(lambda index: race(methods, photos[index], dict.fromkeys(methods, TOKENS)), 3)
+
+
+def test_the_command(compare, photos, tmp_path):
+    """A whole run of `crg generate` with its default dtype, in seconds."""
+    photos[0].save(tmp_path / "photo.png")
+    command = [sys.executable, "-m", "crg_kernels", "generate", tmp_path / "photo.png", "--one-tile"]
+    command += ["--model", workload.MODELS["256M"], "--preset", "paper", "--max-new-tokens"]
+
+    def seconds(tokens):
+        start = time.perf_counter()
+        subprocess.run([*command, str(tokens)], check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    compare(lambda _: {"1 token": seconds(1), "128 tokens": seconds(TOKENS)}, 2)

@@ -1,0 +1,77 @@
+"""The real models, photos and prompts of the decoding benchmarks."""
+
+import contextlib
+import copy
+import functools
+from unittest import mock
+
+import skimage.data
+import torch
+from PIL import Image
+from torch.nn import functional as F
+from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from crg_kernels.cli.images import load_image
+from crg_kernels.cli.session import DEFAULT_PROMPT, find_device
+
+DEVICE = find_device(None)
+MODELS = {size: f"HuggingFaceTB/SmolVLM-{size}-Instruct" for size in ("256M", "500M")}
+
+
+def photos(folder=None):
+    if folder:
+        return [load_image(path) for path in sorted(folder.glob("*.jpg"))[:32]]
+    names = ("astronaut", "rocket", "coffee", "chelsea", "camera", "coins", "clock", "brick")
+    return [Image.fromarray(getattr(skimage.data, name)()).convert("RGB") for name in names]
+
+
+def load(name, dtype):
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(DEVICE).requires_grad_(False)
+    return model, AutoProcessor.from_pretrained(name)
+
+
+def chat(prompt=DEFAULT_PROMPT, **image):
+    return [{"role": "user", "content": [{"type": "image", **image}, {"type": "text", "text": prompt}]}]
+
+
+def ask(processor, images, model, prompt=DEFAULT_PROMPT, tiles=False):
+    """A batch with one image in each row."""
+    text = [processor.apply_chat_template(chat(prompt), add_generation_prompt=True)] * len(images)
+    inputs = processor(text=text, images=[[x] for x in images], do_image_splitting=tiles, return_tensors="pt")
+    return dict(inputs.to(model.device, model.dtype))
+
+
+def encode_images_once(model):
+    """Run the vision tower, which is slow and the same for every method, once for each tile and in fp32."""
+    exact, seen = copy.deepcopy(model.model.vision_model).float(), {}
+
+    def encode(pixel_values, **_):
+        keys = [hash(tile.float().cpu().numpy().tobytes()) for tile in pixel_values]
+        for key, tile in zip(keys, pixel_values, strict=True):
+            if key not in seen:
+                seen[key] = exact(pixel_values=tile[None].float()).last_hidden_state.to(tile.dtype)
+        return BaseModelOutputWithPooling(last_hidden_state=torch.cat([seen[key] for key in keys]))
+
+    model.model.vision_model.forward = encode
+    return model
+
+
+@contextlib.contextmanager
+def quick_prefill():
+    """Compute the next prefill's products in fp32, which is far quicker on a CPU without bf16 instructions.
+
+    The patch ends by itself at the first one-token product, so decoding never passes through it.
+    """
+    with contextlib.ExitStack() as patches:
+
+        def widened(function, x, *args, **kwargs):
+            if x.shape[-2] == 1:
+                patches.close()
+                return function(x, *args, **kwargs)
+            wide = [y.float() if getattr(y, "dtype", None) == x.dtype else y for y in (x, *args)]
+            return function(*wide, **kwargs).to(x.dtype)
+
+        for name in ("linear", "scaled_dot_product_attention"):
+            patches.enter_context(mock.patch.object(F, name, functools.partial(widened, getattr(F, name))))
+        yield
