@@ -6,7 +6,7 @@ from typing import Any
 from crg_kernels.config import CRGConfig
 from crg_kernels.decoders import engine, routing
 from crg_kernels.decoders.anatomy import Anatomy, unwrap
-from crg_kernels.errors import InputError
+from crg_kernels.errors import InputError, UnsupportedError
 from crg_kernels.integration.generate import GatedGenerate
 from crg_kernels.vocabulary import Vocabulary
 
