@@ -3,6 +3,7 @@
 Times are milliseconds per token after the first, unless a name says otherwise. Each round has another photo.
 """
 
+import contextlib
 import functools
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from crg_kernels.meter import Meter
 
 PAPER = crg.CRGConfig(preset="paper")
 TOKENS = 128
+FILLER = "It is a fine day. "  # Six tokens.
 each_model = pytest.mark.parametrize("size", workload.MODELS)
 
 
@@ -150,7 +152,7 @@ def test_long(compare, photos, size, case):
     _, methods, ask = prepared(size)
     options = {
         "tiles": {"tiles": True},
-        "8192 keys": {"prompt": "It is a fine day. " * 1340 + workload.DEFAULT_PROMPT},
+        "8192 keys": {"prompt": FILLER * 1352 + workload.DEFAULT_PROMPT},
     }
     inputs = ask(photos[:1], **options.get(case, {}))
     tokens = dict.fromkeys(("stock", "gated"), {"1024 tokens": 1024, "8192 keys": 64}.get(case, TOKENS))
@@ -158,6 +160,30 @@ def test_long(compare, photos, size, case):
         lambda _: race(methods, inputs, tokens) | {"prompt tokens": inputs["input_ids"].shape[1]},
         2 if case == "tiles" else 1,
     )
+
+
+def test_ten_times_the_length(compare, photos):
+    """How the decoding time and the peak memory grow from 82 + 64 tokens to ten times that."""
+    model, _, ask = prepared("256M")
+
+    def measure(gated, prompt, tokens):
+        fresh, inputs, runs = timing.twin(model), ask(photos[:1], prompt=prompt), []
+        with crg.enable(fresh, config=PAPER) if gated else contextlib.nullcontext(), workload.quick_prefill():
+            peak = machine.peak_memory(
+                lambda: runs.append(timing.through_generate(fresh)(inputs, tokens)), model.device
+            )
+        return runs[0].per_token * tokens, peak / 1e6
+
+    def one_round(_):
+        figures = {}
+        measure(False, workload.DEFAULT_PROMPT, 2)  # Encodes the photo.
+        for name in ("stock", "gated"):
+            short = measure(name == "gated", workload.DEFAULT_PROMPT, 64)
+            long = measure(name == "gated", FILLER * 123 + workload.DEFAULT_PROMPT, 640)
+            figures |= {f"{name} time, times": long[0] / short[0], f"{name} MB more": long[1] - short[1]}
+        return figures
+
+    compare(one_round, 1)
 
 
 def test_against_a_static_cache_and_torch_compile(compare, photos):

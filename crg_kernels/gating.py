@@ -52,7 +52,10 @@ def text_gates(effects: Tensor, config: CRGConfig) -> Tensor:
         conflict = (helps > 0) & (hurts < 0)
         rank = conflict.cumsum(-1) - 1
         last = rank[..., -1:].clamp(max=config.max_heads - 1)  # n - 1
-        share = (rank.to(gates.dtype) / last).pow(config.gamma).clamp(CLIP_EPSILON, 1 - CLIP_EPSILON)
+        # Not `pow`, which rounds the end of a tensor differently from the rest.
+        share = (
+            (config.gamma * (rank.to(gates.dtype) / last).log()).exp().clamp(CLIP_EPSILON, 1 - CLIP_EPSILON)
+        )
         schedule = bounds[0] + (bounds[1] - bounds[0]) * share.masked_fill(last == 0, 0)
         gates = torch.where(conflict & (rank <= last), schedule, gates)
     return torch.empty_like(gates).scatter_(-1, order, gates).view(effects.shape[:-1])

@@ -51,6 +51,15 @@ def test_64_tokens_equal_the_references(model, processor, photo, record_property
     assert (got.routes.proposals != got.sequences[:, -64:]).any()
 
 
+def test_every_window_gives_the_same_bits(model, processor):
+    inputs = ask(processor, "coffee")
+    settings = PAPER | {"gamma": 0.7}
+    expected, *others = (checks.gated(model, inputs, 24, settings | {"lookahead": n}) for n in (0, 3, 16))
+    for got in others:
+        checks.assert_identical(got, expected)
+        assert torch.equal(got.routes.visual, expected.routes.visual)
+
+
 @pytest.mark.parametrize("decoder", checks.DECODERS)
 def test_unit_gates_give_the_stock_logits(model, processor, decoder):
     inputs = ask(processor, "astronaut")

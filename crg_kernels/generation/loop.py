@@ -153,15 +153,15 @@ class Loop:
         """(Δvis, Δtxt) as [draft, B, layer, head, 2]."""
         meter.count(upper_sweeps=1)
         with meter.phase("gradient"):
-            logits = torch.stack([draft.logits for draft in drafts])
-            if drafts[0].step == 0 and self._vocabulary.yes_no:
-                _warn_unless_answering(logits[0], self._vocabulary.yes_no)
-                direction, factor = gating.answer_gradient(logits, *self._vocabulary.yes_no)
-            else:
-                direction, factor = gating.token_gradient(
-                    logits, torch.stack([draft.proposal for draft in drafts])
-                )
+            # One draft at a time: how torch rounds a sum depends on the rows beside it.
+            direction, factor = map(torch.stack, zip(*map(self._objective_gradient, drafts), strict=True))
             return self._decoder.effects(direction) * factor[..., None, None]
+
+    def _objective_gradient(self, draft: Draft) -> tuple[Tensor, Tensor]:
+        if draft.step == 0 and self._vocabulary.yes_no:
+            _warn_unless_answering(draft.logits, self._vocabulary.yes_no)
+            return gating.answer_gradient(draft.logits, *self._vocabulary.yes_no)
+        return gating.token_gradient(draft.logits, draft.proposal)
 
     def _gates(self, drafts: list[Draft], effects: Tensor) -> Tensor:
         with meter.phase("gates"):
