@@ -5,11 +5,14 @@ size on any machine, where its figures mean nothing.
 """
 
 import argparse
+import gc
 import json
+import os
 import subprocess
 import sys
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -53,22 +56,28 @@ def seconds(call, device, repeats, *, graph=False):
     return median(times[1:])
 
 
-def gpu_tests():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "tests/ops/test_gpu.py",
-        "tests/test_gpu.py",
-    ]
-    result = subprocess.run(
-        command, capture_output=True, text=True, cwd=Path(__file__).parents[1], check=False
-    )
-    if result.returncode:
-        raise RuntimeError(result.stdout[-8000:] + result.stderr[-2000:])
-    return result.stdout.splitlines()[-1]
+def gpu_tests(shards):
+    """Most of their time goes on compiling kernels, which takes one core, so several processes share them."""
+
+    def run(shard):
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "tests/ops/test_gpu.py",
+            "tests/test_gpu.py",
+        ]
+        environment = os.environ | {"CRG_TEST_SHARD": f"{shard}/{shards}", "OMP_NUM_THREADS": "2"}
+        options = {"cwd": Path(__file__).parents[1], "env": environment, "timeout": 240}
+        return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+    with ThreadPoolExecutor(shards) as pool:
+        results = list(pool.map(run, range(shards)))
+    if failed := [result.stdout[-4000:] + result.stderr[-1000:] for result in results if result.returncode]:
+        raise RuntimeError("\n".join(failed))
+    return [result.stdout.splitlines()[-1] for result in results]
 
 
 def kernels(shape, keys, batch, device, backend, ceiling):
@@ -195,7 +204,7 @@ def main():
     backend = "triton" if device.type == "cuda" else "auto"
     ceiling = machine.memory_bandwidth(device, 1 << (22 if options.toy else 30))
     common = {"device": device, "backend": backend, "ceiling": ceiling}
-    steps = {"tests": gpu_tests}
+    steps = {}
     for shape in ("LLaVA-7B", "Qwen2.5-VL-7B"):
         for keys, batch in [(32, 1)] if options.toy else [(1024, 1), (32768, 8)]:
             steps[f"attention, {shape}, {keys} keys, batch {batch}"] = partial(
@@ -206,9 +215,13 @@ def main():
             end_to_end, name, *((TOY_DECODER, 8) if options.toy else (sizes, 128)), **common
         )
 
+    steps["tests"] = partial(gpu_tests, 1 if options.toy else 8)  # Last, so that a slow run loses no figure.
+
     report = {"format_version": FORMAT_VERSION, "toy": options.toy, "machine": machine.describe(device)}
     report |= {"bandwidth_gb_per_s": ceiling / 1e9, "results": {}, "failures": {}}
     for name, step in steps.items():
+        gc.collect()
+        torch.cuda.empty_cache()
         start = time.monotonic()
         try:
             report["results"][name] = step()

@@ -29,7 +29,7 @@ _TRIGGERS = ("all", "first", "content")
 
 @dataclass(frozen=True)
 class CRGConfig:
-    """Frozen, validated settings. docs/settings.md explains each."""
+    """Frozen, validated settings. docs/api.md explains each."""
 
     preset: Literal["paper"] | None = None
     layers: tuple[int, int] | None = None  # 0-based, both ends included.

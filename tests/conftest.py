@@ -8,6 +8,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import, and transformers imports Triton.
 
 
+def pytest_collection_modifyitems(items):
+    shard, shards = map(int, os.environ.get("CRG_TEST_SHARD", "0/1").split("/"))  # Set by the GPU check.
+    items[:] = items[shard::shards]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

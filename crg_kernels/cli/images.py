@@ -12,7 +12,9 @@ def load_image(path: Path) -> Image.Image:
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
+        if image.mode in ("I", "F"):
+            raise ValueError("its 32-bit samples have no fixed range")
+        if image.mode.startswith("I;16"):  # `convert` would clip it to white.
             image = image.convert("I").point(lambda value: value / 257)
         layer = image.convert("RGBA")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

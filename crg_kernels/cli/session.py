@@ -55,8 +55,9 @@ class Session:
         Literal["token", "yes_no"] | None, _setting("What the first token's effects explain.")
     ] = None
     trigger: Annotated[Literal["all", "first", "content"] | None, _setting("Which tokens are gated.")] = None
+    word: Annotated[list[str] | None, _setting("Gate only this word. Repeat it for more.")] = None
     backend: Annotated[Backend | None, _setting("Which kernels run.")] = None
-    lookahead: Annotated[int | None, _setting("The most tokens probed before a check.")] = None
+    lookahead: Annotated[int | None, _setting("The most tokens probed before a check. Default: auto.")] = None
     decoder: Annotated[Literal["auto", "fused", "general"] | None, _setting("Which decoder runs.")] = None
 
     def __post_init__(self) -> None:
@@ -64,6 +65,8 @@ class Session:
         settings = {name: value for name in names if (value := getattr(self, name, None)) is not None}
         if self.conflicts != "both":
             settings["conflict_b" if self.conflicts == "a" else "conflict_a"] = None
+        if self.word and settings.setdefault("trigger", self.word) != self.word:
+            raise InputError("--word is a trigger of its own. Leave out --trigger.")
         self.config = CRGConfig(**settings)
         self.torch_device = find_device(self.device)
 
@@ -105,6 +108,8 @@ class Session:
 
     def inputs(self, images: list[Image], prompt: str, max_new_tokens: int) -> Any:
         """One chat turn, ready for `generate`."""
+        if prompt != prompt.encode(errors="replace").decode():
+            raise InputError("The prompt is not valid UTF-8. Check the terminal's encoding.")
         network, processor = self.network, self.processor
         marks = [mark for kind in ("image", "video") if (mark := getattr(processor, f"{kind}_token", None))]
         if found := [str(mark) for mark in marks if str(mark) in prompt]:

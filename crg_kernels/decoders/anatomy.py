@@ -47,6 +47,7 @@ class Anatomy:
             raise UnsupportedError(f"{self.name} is text-only: its config names no image token. {remedy}")
 
         self.decoder = model.get_decoder()
+        self.decoder = getattr(self.decoder, "model", self.decoder)  # Some families return it with its head.
         self.layers: list[Any] = list(getattr(self.decoder, "layers", ()))
         found = (_part(layer, _ATTENTION_NAMES) for layer in self.layers)
         self.attention = {i: module for i, module in enumerate(found) if hasattr(module, "config")}
@@ -68,6 +69,13 @@ class Anatomy:
             f"{self.name} has no attention layer from {span[0]} to {span[-1]}. "
             f"Pass layers= with a range that includes one of {list(self.attention)}."
         )
+
+    def require_no_checkpointing(self) -> None:
+        if any(layer.training and getattr(layer, "gradient_checkpointing", False) for layer in self.layers):
+            raise UnsupportedError(
+                f"{self.name} is training with gradient checkpointing, which drops the cache and reruns "
+                "layers without their gates. Call model.eval() or model.gradient_checkpointing_disable()."
+            )
 
     def share_from(self, first: int) -> float:
         """The share of a sweep's weights that a pass reads if it starts or stops at this layer."""

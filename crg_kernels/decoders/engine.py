@@ -34,6 +34,7 @@ class Engine:
 
     def fused(self, anatomy: Anatomy, config: CRGConfig) -> Pool | None:
         """The fused decoder's workspaces, or None if the general decoder is to run. Raises if neither can."""
+        anatomy.require_no_checkpointing()
         with self._lock:
             try:
                 if config.decoder == "general":

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import DynamicCache
 
-from crg_kernels.decoders import mrope
+from crg_kernels.decoders import history, mrope
 from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.decoders.caches import CACHE_KEY, length_of, require_plain
 from crg_kernels.errors import InputError
@@ -49,16 +49,20 @@ class Prompt:
                 f"The cache holds {self.past} positions and the prompt {self.length}, of which {given} were "
                 "passed. Pass the whole conversation, with at least one token that the cache lacks."
             )
+        held = {len(layer.keys) for layer in self.cache.layers if getattr(layer, "keys", None) is not None}
+        if self.past and held != {batch}:
+            raise InputError(
+                f"The cache holds {max(held)} sequences and the call needs {batch}. "
+                "For num_return_sequences, call cache.batch_repeat_interleave first."
+            )
         visual = visual_keys(anatomy, ids if ids.shape[1] == given else None, visual_mask, batch)
-        self.kinds = with_history(visual, self.cache, self.length).to(ids.device, torch.int8)  # [B, length]
+        self.kinds = history.with_history(visual, self.cache, self.length).to(
+            ids.device, torch.int8
+        )  # [B, length]
         if mask is not None:
             self.kinds.masked_fill_(mask.to(ids.device) == 0, PADDING)
-        endings = self.kinds[:, -1].tolist()
-        if PADDING in endings:
-            raise InputError(
-                "The batch is padded on the right. Set processor.tokenizer.padding_side = 'left'."
-            )
-        if VISUAL in endings:
+        require_left_padding(self.kinds)
+        if (self.kinds[:, -1] == VISUAL).any():
             raise InputError(
                 "The prompt ends in an image token, and the first gated step needs a text token. "
                 "End it with text, as apply_chat_template(..., add_generation_prompt=True) does."
@@ -102,8 +106,14 @@ class Prompt:
 
     def remember(self) -> None:
         """Leave on the cache what a later turn needs and may not pass again."""
-        self.cache.crg_visual = self.kinds_up_to(length_of(self.cache)) == VISUAL
-        mrope.remember(self.cache, self.kwargs.get("position_ids"), self.kinds != PADDING)
+        length = length_of(self.cache)
+        shift = mrope.shift_of(self.kwargs.get("position_ids"), self.kinds != PADDING, length)
+        history.remember(self.cache, history.History(self.kinds_up_to(length) == VISUAL, shift))
+
+
+def require_left_padding(kinds: Tensor) -> None:
+    if (kinds[:, -1] == PADDING).any():
+        raise InputError("The batch is padded on the right. Set processor.tokenizer.padding_side = 'left'.")
 
 
 def visual_keys(anatomy: Anatomy, ids: Tensor | None, visual_mask: Tensor | None, batch: int) -> Tensor:
@@ -118,17 +128,3 @@ def visual_keys(anatomy: Anatomy, ids: Tensor | None, visual_mask: Tensor | None
     if not isinstance(visual_mask, Tensor) or visual_mask.ndim != 2 or batch % max(len(visual_mask), 1):
         raise InputError(f"visual_mask must be a [batch, length] tensor, for a batch of {batch}.")
     return visual_mask.bool().repeat_interleave(batch // len(visual_mask), 0)  # For num_return_sequences.
-
-
-def with_history(visual: Tensor, cache: Any, length: int) -> Tensor:
-    """Extend the mask of the last positions to all `length`, from what an earlier turn left on the cache."""
-    missing = length - visual.shape[1]
-    if missing == 0:
-        return visual
-    known = getattr(cache, "crg_visual", None)
-    if known is None or len(known) != len(visual) or not 0 < missing <= min(known.shape[1], length_of(cache)):
-        raise InputError(
-            f"The sequence has {length} positions, but which are visual is known for {visual.shape[1]}. "
-            "Pass the input_ids of the whole conversation, or a visual_mask= that covers it."
-        )
-    return torch.cat([known[:, :missing].to(visual.device), visual], 1)

@@ -108,20 +108,20 @@ class Loop:
         """Gate the drafts and emit what holds. Returns the next position's ungated logits, if any."""
         transcript, last = self._transcript, drafts[-1]
         logits = [draft.logits for draft in drafts]
-        candidates: list[list[int]] = []
-        effects = gates = None
         regates = any(any(draft.gated) for draft in drafts)
+        count = self._lookahead.candidates(last.gaps) if regates and last.step + 1 < transcript.limit else 0
+        candidates = [transcript.padded([best[i] for best in last.best]) for i in range(count)]
+        on_device = last.proposal.new_tensor(candidates)  # Now, while the copy has nothing to wait for.
+        effects = gates = None
         if regates or transcript.keeps_routes:
             effects = self._effects(drafts)
             gates = self._gates(drafts, effects)
         if regates and gates is not None:
-            if last.step + 1 < transcript.limit:
-                count = self._lookahead.candidates(last.gaps)
-                candidates = [transcript.padded([best[i] for best in last.best]) for i in range(count)]
             meter.count(whole_sweeps=bool(candidates), upper_sweeps=not candidates)
             with meter.phase("gated forward"):
-                both = torch.stack([torch.ones_like(gates), gates], -1)
-                gated_logits, carried = self._decoder.regate(both, last.proposal.new_tensor(candidates))
+                gated_logits, carried = self._decoder.regate(
+                    torch.stack([torch.ones_like(gates), gates], -1), on_device
+                )
             logits = list(gated_logits)
 
         kept = 0

@@ -8,7 +8,7 @@ from torch import Tensor
 from crg_kernels import gating
 from crg_kernels.config import CRGConfig
 from crg_kernels.decoders.anatomy import Anatomy
-from crg_kernels.integration.generate import GatedGenerate
+from crg_kernels.integration.generate import Gating, gated_generate
 from crg_kernels.integration.switch import config_of
 from crg_kernels.vocabulary import Vocabulary
 
@@ -20,6 +20,8 @@ _ONE_GREEDY_STEP = {
     "num_beams": 1,
     "num_return_sequences": 1,
     "stop_strings": None,
+    "return_dict_in_generate": True,
+    "output_routes": True,
 }
 
 
@@ -46,6 +48,7 @@ def effects(model: Any, *, config: CRGConfig | None = None, processor: Any = Non
     config = (config or config_of(model) or CRGConfig()).replace(
         layers=(0, len(anatomy.layers) - 1), max_heads=0
     )
-    generate = GatedGenerate(anatomy.model, config, Vocabulary(config, anatomy.model, processor), plain=True)
-    routes = generate(**inputs, **_ONE_GREEDY_STEP, return_dict_in_generate=True, output_routes=True).routes
+    plain = Gating(config, Vocabulary(config, anatomy.model, processor), plain=True)
+    inputs.pop("return_dict", None)
+    routes = gated_generate(anatomy.model, plain, (), inputs | _ONE_GREEDY_STEP).routes
     return Effects(routes.layers, routes.visual[:, 0], routes.text[:, 0], routes.proposals[:, 0])

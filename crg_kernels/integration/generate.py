@@ -1,7 +1,7 @@
 """A model's gated `generate`: transformers prepares the call, and our loop decodes."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
@@ -31,56 +31,61 @@ _REFUSED_OPTIONS = ("output_attentions", "output_hidden_states", "prefill_chunk_
 _REFUSED_CACHES = ("paged", "quantized", "offloaded")
 
 
-class GatedGenerate:
-    """Stands in for `model.generate`. It holds only what `copy.deepcopy(model)` may copy."""
+class Gating(NamedTuple):
+    """How one model is gated."""
 
-    def __init__(
-        self, model: Any, config: CRGConfig, vocabulary: Vocabulary, replaced: Any = None, plain: bool = False
-    ) -> None:
-        self.model, self.config, self.vocabulary = model, config, vocabulary
-        self.replaced = replaced  # The instance's own `generate`, if it had one.
-        self.plain = (
-            plain  # Whether to ignore the logits processors, such as a checkpoint's repetition penalty.
+    config: CRGConfig
+    vocabulary: Vocabulary
+    plain: bool = False  # Whether to ignore the logits processors, such as a checkpoint's repetition penalty.
+
+
+def gated_generate(
+    model: Any, gating: Gating, args: tuple[Any, ...], kwargs: dict[str, Any], generate: Any = None
+) -> Any:
+    """`model.generate(*args, **kwargs)`, gated. `generate` is the one to wrap, if not that of its class."""
+    kwargs = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
+    anatomy = Anatomy(model)
+    request = _Request(anatomy, gating, kwargs)
+    if (
+        kwargs.get("position_ids") is None
+        and (positions := later_turn_positions(anatomy, kwargs)) is not None
+    ):
+        kwargs["position_ids"] = positions
+    generate = generate or type(model).generate.__get__(model)
+    # The handler keeps this call's prefill from counting as an ungated run.
+    with routing.swapped(anatomy), routing.handling(anatomy, routing.Handler()):
+        result = generate(**kwargs | {"custom_generate": request.decode})
+    if not request.decoded:
+        raise UnsupportedError(
+            f"{anatomy.name} has a generate of its own, which ran without CRG. "
+            "Load the model without its custom generate."
         )
+    return result
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.model
-        kwargs = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
-        request = _Request(self, kwargs)
-        if kwargs.get("position_ids") is None:
-            ids = kwargs["inputs"] if kwargs.get("inputs") is not None else kwargs.get("input_ids")
-            if (positions := later_turn_positions(model, ids, kwargs)) is not None:
-                kwargs["position_ids"] = positions
-        generate = self.replaced or type(model).generate.__get__(model)
-        # The handler keeps this call's prefill from counting as an ungated run.
-        with routing.swapped(request.anatomy), routing.handling(request.anatomy, routing.Handler()):
-            result = generate(**kwargs | {"custom_generate": request.decode})
-        if not request.decoded:
-            raise UnsupportedError(
-                f"{request.anatomy.name} has a generate of its own, which ran without CRG. "
-                "Load the model without its custom generate."
-            )
-        return result
+
+def is_gated(kwargs: dict[str, Any]) -> bool:
+    """Whether these arguments come from `gated_generate`."""
+    return isinstance(getattr(kwargs.get("custom_generate"), "__self__", None), _Request)
 
 
 class _Request:
     """Checks a call's arguments, and takes from them what `generate` would not pass on to a custom loop."""
 
-    def __init__(self, owner: GatedGenerate, kwargs: dict[str, Any]) -> None:
-        self._config, self._vocabulary, self._plain = owner.config, owner.vocabulary, owner.plain
-        self.anatomy = Anatomy(owner.model)
+    def __init__(self, anatomy: Anatomy, gating: Gating, kwargs: dict[str, Any]) -> None:
+        self._config, self._vocabulary, self._plain = gating
+        self.anatomy = anatomy
         self.decoded = False
         self._visual_mask, self._routes = (
             kwargs.pop("visual_mask", None),
             bool(kwargs.pop("output_routes", False)),
         )
         self._streamer, self._user_cache = kwargs.get("streamer"), passed_cache(kwargs) is not None
-        if (handler := routing.handler_of(owner.model)) is not None and handler.sets_gates:
+        if (handler := routing.handler_of(anatomy.model)) is not None and handler.sets_gates:
             raise UnsupportedError(
-                "crg.gated and crg.enable both set the gates. Call crg.disable(model) first."
+                "In crg.gated, a gated generate or crg.effects would set gates too. Use one or the other."
             )
         settings = {name: value for name, value in kwargs.items() if name not in _POSITIONAL}
-        options, _ = owner.model._prepare_generation_config(kwargs.get("generation_config"), **settings)
+        options, _ = anatomy.model._prepare_generation_config(kwargs.get("generation_config"), **settings)
         _refuse_other_modes(options, kwargs)
         if self._routes and not options.return_dict_in_generate:
             raise InputError("output_routes=True needs return_dict_in_generate=True.")
@@ -97,7 +102,7 @@ class _Request:
                 [strings, *(kwargs.get("stopping_criteria") or ())]
             )
             kwargs["stop_strings"] = None
-        self._engine = engine_of(owner.model)
+        self._engine = engine_of(anatomy.model)
         self._pool = self._engine.fused(self.anatomy, self._config)
 
     def decode(

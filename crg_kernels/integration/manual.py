@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from crg_kernels import ops
 from crg_kernels.decoders import caches, routing
 from crg_kernels.decoders.anatomy import Anatomy
-from crg_kernels.decoders.prompt import visual_keys, with_history
+from crg_kernels.decoders.history import History, remember, with_history
+from crg_kernels.decoders.prompt import require_left_padding, visual_keys
 from crg_kernels.errors import InputError
 from crg_kernels.integration.attention import ordinary_attention
 from crg_kernels.ops.contract import wide_dtype
@@ -61,6 +62,7 @@ class _ManualGates(routing.Handler):
         self._index = {module: index for index, module in enumerate(anatomy.attention.values())}
         self._routes = [torch.as_tensor(gate, dtype=wide_dtype(anatomy.model.dtype)) for gate in gates]
         self._kinds: Tensor | None = None
+        self._cache: Any = None
         self._broadcast(max(len(gate) if gate.ndim == 3 else 1 for gate in self._routes))
 
     def _broadcast(self, batch: int) -> None:
@@ -75,19 +77,21 @@ class _ManualGates(routing.Handler):
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if module is not self._anatomy.model:
+            self._cache = caches.passed_cache(kwargs)  # The model may have made one.
             return
+        self._anatomy.require_no_checkpointing()
         ids, cache = args[0] if args else kwargs.get("input_ids"), caches.passed_cache(kwargs)
         batch, count = (kwargs["inputs_embeds"] if ids is None else ids).shape[:2]
         past = caches.length_of(cache)
         visual = visual_keys(self._anatomy, ids, self._given, batch)
         if self._given is not None:
             visual = F.pad(visual, (0, past + count - visual.shape[1]))
-        elif past and self._kinds is not None and len(self._kinds) == batch and self._kinds.shape[1] >= past:
-            visual = torch.cat([self._kinds[:, :past] == ops.VISUAL, visual], 1)
         self._kinds = with_history(visual, cache, past + count).to(torch.int8)
         mask = kwargs.get("attention_mask")
         if isinstance(mask, Tensor) and mask.shape == self._kinds.shape:
             self._kinds.masked_fill_(mask.to(visual.device) == 0, ops.PADDING)
+        if not self._everywhere:
+            require_left_padding(self._kinds)
         self._broadcast(batch)
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
@@ -96,6 +100,10 @@ class _ManualGates(routing.Handler):
                 "Inside crg.gated, call the model itself, as model(...): its input ids mark the routes."
             )
         gates, kinds = self._gates[:, self._index[module]], self._kinds[:, -k.shape[2] :].to(k.device)
+        if self._index[module] == len(self._index) - 1:  # These routes belong to this forward and its cache.
+            if self._cache is not None:
+                remember(self._cache, History(self._kinds == ops.VISUAL))
+            self._kinds = self._cache = None
         own = kinds.shape[1] - 1  # A static cache has unused room after it.
         if q.shape[2] == 1 and not (
             k.requires_grad or v.requires_grad or (kinds[:, own] == ops.VISUAL).any()

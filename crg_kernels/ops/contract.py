@@ -46,14 +46,16 @@ class Kernels:
         """The dtype in which this backend prefers activations."""
         return weights
 
-    def capture(self, region: Callable[["Kernels"], None], device: torch.device) -> Callable[[], None]:
+    def capture(
+        self, region: Callable[["Kernels"], None], device: torch.device, beside: object = None
+    ) -> Callable[[], None]:
         """Turn a region into one call that replays it on the same tensors.
 
         The region may only take views and call the kernels that it is handed, and running it twice
-        must give what running it once does.
+        must give what running it once does. `beside` is an earlier capture that never runs at the same time.
         """
         run = partial(region, self)
-        return CudaGraph(run, device) if device.type == "cuda" else run
+        return CudaGraph(run, device, beside) if device.type == "cuda" else run
 
     def attention(
         self, a: Attention, out: Tensor | None, routes: Tensor | None, stats: Tensor | None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from crg_kernels import _C  # type: ignore[attr-defined]
+import crg_kernels._C as _C
 from crg_kernels.ops.contract import Attention, Kernels
 
 INSTRUCTION_SETS: list[str] = _C.instruction_sets()  # Those that this processor runs, fastest first.
@@ -29,7 +29,9 @@ class CpuKernels(Kernels):
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def capture(self, region: Callable[[Kernels], None], device: torch.device) -> Callable[[], None]:
+    def capture(
+        self, region: Callable[[Kernels], None], device: torch.device, beside: object = None
+    ) -> Callable[[], None]:
         program = _C.Program(self.instruction_set)
         region(CpuKernels(self.instruction_set, program))
         return lambda: program.run(torch.get_num_threads())

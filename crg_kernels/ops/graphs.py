@@ -1,7 +1,9 @@
 """CUDA graph capture."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -9,24 +11,43 @@ _capturing = threading.Lock()  # CUDA allows a process one capture at a time.
 
 
 class CudaGraph:
-    """A region captured once on `device`; calling it replays the region on the current stream."""
+    """A region captured once on `device`; calling it replays the region on the current stream.
 
-    def __init__(self, region: Callable[[], None], device: torch.device) -> None:
+    It shares its temporary memory with `beside`, so the two must never run at once.
+    """
+
+    def __init__(self, region: Callable[[], None], device: torch.device, beside: object = None) -> None:
         self._device = device
         self._graph = torch.cuda.CUDAGraph()
+        pool = beside._graph.pool() if isinstance(beside, CudaGraph) else None
         with _capturing, torch.cuda.device(device):
             side = torch.cuda.Stream()
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
-                region()  # Triton compiles and cuBLAS allocates on first use, which a capture forbids.
+                region()  # Triton compiles and cuBLAS starts up on first use, which a capture forbids.
                 # torch.cuda.graph would also synchronise the device and empty the allocator's cache.
-                self._graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    region()
-                finally:
-                    self._graph.capture_end()
+                with _undisturbed():
+                    self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                    try:
+                        region()
+                    finally:
+                        self._graph.capture_end()
             torch.cuda.current_stream().wait_stream(side)
 
     def __call__(self) -> None:
         with torch.cuda.device(self._device):
             self._graph.replay()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()  # Freeing another graph would abort the capture.
+    # cuBLAS then takes its workspace from the graph's own memory, where nothing else can free or use it.
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        if collecting:
+            gc.enable()

@@ -64,6 +64,8 @@ def test_a_models_words_and_file_names_stay_text(
     [
         (["missing.png"], "Cannot read the image missing.png"),
         (["--layers", 2, 9], "outside the model"),
+        (["--prompt", "caf\udce9"], "not valid UTF-8"),
+        (["--word", "dog", "--trigger", "all"], "Leave out --trigger"),
         (["--gamma", 0], "gamma must be"),
         (["--device", "gpu"], "Cannot use the device 'gpu'"),
         (["--prompt", "an <image> here"], "contains <image>"),

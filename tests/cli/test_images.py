@@ -57,6 +57,7 @@ def test_what_is_transparent_is_white(tmp_path):
         (lambda path: path.write_bytes(b""), "cannot identify"),
         (lambda path: path.write_text("<html>Not found</html>"), "cannot identify"),
         (lambda path: path.write_bytes(path.read_bytes()[:200]), "truncated"),
+        (lambda path: Image.new("F", (4, 4)).save(path, "TIFF"), "no fixed range"),
         (lambda path: Image.new("1", (14000, 14000)).save(path), "exceeds limit"),
     ],
 )

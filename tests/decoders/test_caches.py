@@ -134,3 +134,45 @@ def test_inputs_embeds_with_a_visual_mask(decoder):
     checks.assert_same(got, checks.reference(model, inputs, 6))
     with pytest.raises(crg.InputError, match="Pass visual_mask="):
         checks.gated(model, embedded)
+
+
+@pytest.mark.parametrize("name", ["llava", "llava_next", "qwen2_5_vl"])
+@pytest.mark.parametrize("order", [[1, 0], [1], [0, 0, 1]], ids=str)
+def test_a_caches_history_follows_its_rows(name, order):
+    model, inputs = tiny.model(name), tiny.inputs(name, ["titit", "ttit"])
+    first = checks.gated(model, inputs, 3)
+    turn, cache = second_turn(inputs, first), checks.cache_of(first)
+    cache.reorder_cache(torch.tensor(order))
+    later = {k: v[order] if k == "attention_mask" else v[order, -4:] for k, v in text_part(turn).items()}
+    got = checks.gated(model, later | checks.with_cache(cache), 4)
+    assert torch.equal(got.sequences[:, -4:], checks.reference(model, turn, 4).sequences[order, -4:])
+
+
+def test_a_cropped_cache_keeps_its_history_and_a_refilled_one_loses_it():
+    model, inputs = tiny.model("qwen2_5_vl"), tiny.inputs("qwen2_5_vl")
+    first = checks.gated(model, inputs, 5)
+    cache = checks.cache_of(first)
+    cache.crop(-5)
+    last = model.get_input_embeddings()(inputs["input_ids"][:, -1:])
+    later = {"attention_mask": inputs["attention_mask"], "visual_mask": inputs["input_ids"] == tiny.IMAGE}
+    later |= {
+        "inputs_embeds": torch.nn.functional.pad(last, (0, 0, cache.get_seq_length(), 0))
+    } | checks.with_cache(cache)
+    checks.gated(model, tiny.inputs("qwen2_5_vl", ["iit"]), 1)
+    checks.assert_same(checks.gated(model, later, 5), first)
+    cache.crop(-cache.get_seq_length())
+    other = tiny.inputs("qwen2_5_vl", ["it"])
+    turn = second_turn(other, checks.stock(model, other | checks.with_cache(cache), 2))
+    with pytest.raises(crg.InputError, match="image_grid_thw, or position_ids"):
+        checks.gated(model, text_part(turn) | checks.with_cache(cache))
+    del turn["pixel_values"]
+    expected = checks.reference(model, turn | {"pixel_values": other["pixel_values"]})
+    checks.assert_same(checks.gated(model, turn | checks.with_cache(cache)), expected)
+
+
+def test_a_cache_of_another_batch_size_is_refused():
+    model, inputs = tiny.model(), tiny.inputs()
+    first = checks.gated(model, inputs, 2)
+    later = text_part(second_turn(inputs, first)) | checks.with_cache(checks.cache_of(first))
+    with pytest.raises(crg.InputError, match="holds 1 sequences and the call needs 2"):
+        checks.gated(model, later, do_sample=True, num_return_sequences=2)

@@ -55,8 +55,8 @@ def test_captured_regions_never_sync_and_replay_the_same_ops(model, backend, mon
         pytest.skip("the GPU tests capture the Triton backend for real")
     replays, capture = collections.Counter(), Kernels.capture
 
-    def checked_capture(kernels, region, device):
-        run, traces = capture(kernels, region, device), []
+    def checked_capture(kernels, region, *rest):
+        run, traces = capture(kernels, region, *rest), []
 
         def replay():
             with monkeypatch.context() as patch:

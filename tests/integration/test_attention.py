@@ -113,6 +113,30 @@ def test_misuse_is_explained():
     with (
         crg.enable(model, preset="paper"),
         crg.gated(model),
-        pytest.raises(crg.UnsupportedError, match="both set"),
+        pytest.raises(crg.UnsupportedError, match="one or the other"),
     ):
         model.generate(**INPUTS)
+
+
+def test_each_cache_in_a_block_keeps_its_own_routes():
+    model, token = tiny.model(), torch.tensor([[9]])
+
+    def step_after(*prompts):
+        with crg.gated(model, visual=0.2):
+            outputs = [model(**tiny.inputs(rows=[row]), use_cache=True) for row in prompts]
+            return model(input_ids=token, **checks.with_cache(checks.cache_of(outputs[0]))).logits
+
+    assert torch.equal(step_after("itttt", "ttttti"), step_after("itttt"))
+
+
+def test_what_would_leave_the_gates_unused_is_refused():
+    model = tiny.model()
+    with crg.gated(model, visual=0):
+        model(**INPUTS)
+        with pytest.raises(crg.InputError, match="call the model itself"):
+            model.forward(**INPUTS)
+        with pytest.raises(crg.InputError, match="padded on the right"):
+            model(**INPUTS | {name: INPUTS[name].flip(1) for name in ("input_ids", "attention_mask")})
+        model.train().gradient_checkpointing_enable()
+        with pytest.raises(crg.UnsupportedError, match="gradient checkpointing"):
+            model(**INPUTS)

@@ -184,3 +184,15 @@ def test_importing_needs_neither_the_extension_nor_triton():
     code += "checks.assert_same(checks.gated(model, inputs), checks.reference(model, inputs))"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert result.stderr.count("CRG runs on the slower torch backend") == 1
+
+
+def test_a_wrapper_around_our_generate_follows_enable_and_disable():
+    model = tiny.model()
+    stock, gated = checks.stock(model, INPUTS), checks.gated(model, INPUTS)
+    crg.enable(model, preset="paper")
+    ours = model.generate
+    model.generate = lambda **kwargs: ours(**kwargs)
+    crg.disable(model)
+    checks.assert_identical(checks.stock(model, INPUTS), stock)
+    checks.assert_identical(checks.gated(model, INPUTS), gated)
+    checks.assert_identical(checks.stock(model, INPUTS), stock)

@@ -71,7 +71,9 @@ class Workspace(Passes):
         self, key: tuple[object, ...], region: Region, capture: Callable[..., Callable[[], None]]
     ) -> None:
         if key not in self._captured:
-            self._captured[key] = capture(region, self.stack.device)
+            self._captured[key] = capture(
+                region, self.stack.device, next(iter(self._captured.values()), None)
+            )
         self._captured[key]()
 
     def close(self) -> None:
@@ -113,7 +115,9 @@ class Pool:
         return None
 
 
-def _capture_timing_effects(kernels: Kernels, region: Region, device: torch.device) -> Callable[[], None]:
+def _capture_timing_effects(
+    kernels: Kernels, region: Region, device: torch.device, beside: object
+) -> Callable[[], None]:
     """Capture a region in pieces, so that a profile can time the kernel that yields the effects."""
     calls: list[tuple[str, tuple[Tensor, ...]]] = []
 
@@ -127,7 +131,7 @@ def _capture_timing_effects(kernels: Kernels, region: Region, device: torch.devi
 
     region(Recorder())  # type: ignore[arg-type]
     groups = groupby(calls, lambda call: "effects" if call[0] == "attention_backward" else "gradient")
-    pieces = [(name, kernels.capture(partial(replay, list(group)), device)) for name, group in groups]
+    pieces = [(name, kernels.capture(partial(replay, list(group)), device, beside)) for name, group in groups]
 
     def run() -> None:
         for name, piece in pieces:
