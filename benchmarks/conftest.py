@@ -31,6 +31,7 @@ def compare(benchmark):
             benchmark.extra_info[name] = float(
                 values.mean() if name.startswith("mean") else values.quantile(0.5)
             )
+        print(benchmark.extra_info)  # With -s, as each finishes.
 
     return run
 

@@ -24,8 +24,12 @@ FILLER = "It is a fine day. "  # Six tokens.
 each_model = pytest.mark.parametrize("size", workload.MODELS)
 
 
-@functools.lru_cache(maxsize=2)
 def prepared(size, dtype=torch.bfloat16):
+    return _prepared(size, dtype)
+
+
+@functools.cache
+def _prepared(size, dtype):
     model, processor = workload.load(workload.MODELS[size], dtype)
     workload.encode_images_once(model)
     model.generation_config.eos_token_id = None  # Every answer has the full length.
@@ -51,59 +55,11 @@ def warm(methods, inputs, **options):
 
 
 @each_model
-@pytest.mark.parametrize("case", ["bf16", "fp32", "sampled"])
-def test_batch_1(compare, photos, size, case):
-    _, methods, ask = prepared(size, torch.float32) if case == "fp32" else prepared(size)
-    options = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if case == "sampled" else {}
-    torch.manual_seed(0)
-    warm(methods, ask(photos[:1]), **options)
-
-    def one_round(index):
-        figures = race(
-            methods, ask([photos[index]]), dict.fromkeys(("stock", "gated", "ungated"), TOKENS), **options
-        )
-        figures["gated / ungated"] = 1 / figures.pop("ungated / gated")
-        return figures | {"memory GB/s": machine.memory_bandwidth(workload.DEVICE) / 1e9}
-
-    compare(one_round, 7 if case == "bf16" else 3)
-
-
-@each_model
-@pytest.mark.parametrize("batch", [1, 8, 32])
-def test_against_the_reference(compare, photos, size, batch):
-    _, methods, ask = prepared(size)
-    # In a batch the plain methods take seconds a token. A shorter answer can only flatter them.
-    tokens = (
-        dict.fromkeys(("reference", "gated", "general"), TOKENS)
-        if batch == 1
-        else {"reference": 6, "gated": 32, "stock": 6}
-    )
-    compare(
-        lambda index: race(methods, ask([photos[(index + row) % 8] for row in range(batch)]), tokens),
-        3 if batch == 1 else 1,
-    )
-
-
-@each_model
-def test_sweeps(compare, photos, size):
-    model, methods, ask = prepared(size)
-
-    def one_round(index):
-        with Meter(model.device).recording() as meter, workload.quick_prefill():
-            methods["gated"](ask([photos[index]]), TOKENS)
-        figures = {
-            "mean sweeps": profile.count_sweeps(meter, model, PAPER),
-            "mean changed": meter.counts["changed"],
-        }
-        figures |= {f"mean {name}": 1e3 * meter.seconds[name] for name in profile.PHASES}
-        return {name: value / TOKENS for name, value in figures.items()}
-
-    compare(one_round, min(20, len(photos)))
-
-
-@each_model
 def test_first_token_and_memory(compare, photos, size):
-    """With the model's own vision tower and prefill, and a model enabled anew in each round."""
+    """With the model's own vision tower and prefill, and a model enabled anew in each round.
+
+    It runs first, while no other model adds to the process's memory.
+    """
     model, processor = workload.load(workload.MODELS[size], torch.bfloat16)
     stock = timing.through_generate(model)
 
@@ -123,6 +79,60 @@ def test_first_token_and_memory(compare, photos, size):
         }
 
     compare(one_round, 2)
+
+
+@each_model
+@pytest.mark.parametrize("case", ["bf16", "fp32", "sampled"])
+def test_batch_1(compare, photos, size, case):
+    _, methods, ask = prepared(size, torch.float32 if case == "fp32" else torch.bfloat16)
+    options = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if case == "sampled" else {}
+    torch.manual_seed(0)
+    warm(methods, ask(photos[:1]), **options)
+
+    def one_round(index):
+        figures = race(
+            methods, ask([photos[index]]), dict.fromkeys(("stock", "gated", "ungated"), TOKENS), **options
+        )
+        figures["gated / ungated"] = 1 / figures.pop("ungated / gated")
+        return figures | {"memory GB/s": machine.memory_bandwidth(workload.DEVICE) / 1e9}
+
+    compare(one_round, 7 if case == "bf16" else 3)
+
+
+@each_model
+@pytest.mark.parametrize(
+    ("batch", "dtype"), [(1, "bfloat16"), (8, "bfloat16"), (32, "bfloat16"), (1, "float32")]
+)
+def test_against_the_reference(compare, photos, size, batch, dtype):
+    _, methods, ask = prepared(size, getattr(torch, dtype))
+    # The plain methods can take seconds a token. A shorter answer only flatters them.
+    tokens = (
+        {"reference": 24, "general": 24, "gated": TOKENS}
+        if batch == 1
+        else {"reference": 4, "stock": 4, "gated": 16}
+    )
+
+    def one_round(index):
+        return race(methods, ask([photos[(index + row) % 8] for row in range(batch)]), tokens)
+
+    compare(one_round, 3 if batch == 1 else 1)
+
+
+@each_model
+def test_sweeps(compare, photos, size):
+    model, methods, ask = prepared(size)
+
+    def one_round(index):
+        with Meter(model.device).recording() as meter, workload.quick_prefill():
+            methods["gated"](ask([photos[index]]), TOKENS)
+        figures = {
+            "mean sweeps": profile.count_sweeps(meter, model, PAPER),
+            "mean changed": meter.counts["changed"],
+        }
+        figures |= {f"mean {name}": 1e3 * meter.seconds[name] for name in profile.PHASES}
+        return {name: value / TOKENS for name, value in figures.items()}
+
+    compare(one_round, min(20, len(photos)))
 
 
 @each_model
