@@ -162,7 +162,7 @@ def test_long(compare, photos, size, case):
     _, methods, ask = prepared(size)
     options = {
         "tiles": {"tiles": True},
-        "8192 keys": {"prompt": FILLER * 1352 + workload.DEFAULT_PROMPT},
+        "8192 keys": {"prompt": FILLER * 1340 + workload.DEFAULT_PROMPT},
     }
     inputs = ask(photos[:1], **options.get(case, {}))
     tokens = dict.fromkeys(("stock", "gated"), {"1024 tokens": 1024, "8192 keys": 64}.get(case, TOKENS))

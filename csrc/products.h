@@ -38,9 +38,13 @@ constexpr int tile_width(int rows) { return 4 * rows + 6 <= kRegisters ? 4 : 2; 
 // Fetches ahead in each stream at an even pace, so that memory stays busy while rows share what has arrived.
 // Addresses are integers: they may lie past the matrix, where a pointer may not.
 struct Prefetcher {
-  std::uintptr_t at, spacing, step;
+  std::uintptr_t at, spacing, step, end;
 
   CRG_INLINE void advance() {
+    if (__builtin_expect(at >= end, 0)) {  // On to the streams of whatever follows, such as the next keys.
+      at += (kStreams - 1) * spacing;
+      end = ~std::uintptr_t(0);
+    }
     CRG_UNROLL for (int s = 0; s < kStreams; ++s) __builtin_prefetch(reinterpret_cast<const void*>(at + s * spacing), 0, 2);
     at += step;
   }
@@ -71,7 +75,8 @@ struct Tiling {
   // A step is taken for every four cache lines that a tile reads, and all tiles read the same lines.
   Prefetcher prefetcher(const Matrix& w, Index row, Index length, Index rows_ahead) const {
     const Index offset = row * w.stride + max(rows_ahead * w.stride, kPrefetchBytes);
-    return {std::uintptr_t(w.data) + offset, std::uintptr_t(length * w.stride), std::uintptr_t(ceil_div(64, tiles))};
+    const std::uintptr_t start = std::uintptr_t(w.data), spacing = length * w.stride;
+    return {start + offset, spacing, std::uintptr_t(ceil_div(64, tiles)), start + spacing};
   }
 };
 

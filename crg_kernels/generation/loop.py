@@ -78,12 +78,12 @@ class Loop:
             values, best = scores.topk(count)
             columns += [best, top - values[:, 1:]]
         rows = torch.cat(columns, 1).tolist()  # The sweep's one read. fp32 holds any token id exactly.
-        if any(row[1] != row[1] and not done for row, done in zip(rows, self._transcript.done, strict=True)):
+        if any(row[1] != row[1] and not done for row, done in zip(rows, self._transcript.idle, strict=True)):
             raise _non_finite("logits", step)
         tokens = [int(row[0]) for row in rows]
         gated = [
             self._config.gates_heads and sighted and not done and self._vocabulary.triggers(step, token)
-            for sighted, done, token in zip(self._sighted, self._transcript.done, tokens, strict=True)
+            for sighted, done, token in zip(self._sighted, self._transcript.idle, tokens, strict=True)
         ]
         best_tokens = [[int(token) for token in row[2 : 2 + count]] for row in rows]
         gaps = [row[2 + count :] if gate else [torch.inf] for row, gate in zip(rows, gated, strict=True)]
@@ -189,7 +189,7 @@ class Loop:
             read = chosen.masked_fill(broken, -1).tolist()
             for draft, tokens, (scores, _) in zip(drafts[group], read, pairs, strict=True):
                 if any(
-                    token < 0 and not done for token, done in zip(tokens, self._transcript.done, strict=True)
+                    token < 0 and not done for token, done in zip(tokens, self._transcript.idle, strict=True)
                 ):
                     raise _non_finite("route effects or gated logits", draft.step)
                 yield [max(token, 0) for token in tokens], scores

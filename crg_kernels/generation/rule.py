@@ -35,6 +35,15 @@ _STATELESS = frozenset(
 )
 
 
+# These look at the scores' values alone, and ignore those at -inf.
+_VALUE_ONLY = (
+    logits_process.TopKLogitsWarper,
+    logits_process.TopPLogitsWarper,
+    logits_process.MinPLogitsWarper,
+)
+_ROOM_FOR_TIES = 64
+
+
 def gumbel(seed: int, step: int, like: Tensor) -> Tensor:
     """Noise whose sum with scores has a sample as its largest entry: a function of seed, step and row."""
     # An odd multiplier spreads the steps over the low 32 bits, which are all that the CPU generator reads.
@@ -50,6 +59,14 @@ class Rule:
         self._stateless = [processor for processor in processors if type(processor) in _STATELESS]
         self._all = processors
         self.stateless = len(self._stateless) == len(processors)
+        # After top-k, top-p need not sort the whole vocabulary, which would cost a CPU a fifth of a sweep.
+        self._narrow_from = len(self._stateless)
+        for index, processor in enumerate(self._stateless[:-1]):
+            if type(processor) is _VALUE_ONLY[0] and all(
+                type(later) in _VALUE_ONLY and later.filter_value == -torch.inf
+                for later in self._stateless[index:]
+            ):
+                self._narrow_from = index
         self._seed = int(torch.randint(2**62, (), device="cpu")) if sample else None
         self._noise: dict[int, Tensor] = {}
 
@@ -66,9 +83,14 @@ class Rule:
         self._noise.pop(step, None)
 
     def _processed(self, ids: Tensor, scores: Tensor) -> Tensor:
-        for processor in self._stateless:
+        for processor in self._stateless[: self._narrow_from]:
             scores = processor(ids, scores)
-        return scores
+        if not (rest := self._stateless[self._narrow_from :]):
+            return scores
+        values, tokens = scores.topk(min(rest[0].top_k + _ROOM_FOR_TIES, scores.shape[-1]))
+        for processor in rest:
+            values = processor(ids, values)
+        return torch.full_like(scores, -torch.inf).scatter_(-1, tokens, values)
 
     def _perturbed(self, step: int, scores: Tensor) -> Tensor:
         if self._seed is None:

@@ -62,6 +62,11 @@ class Transcript:
     def finished(self) -> bool:
         return self.steps >= self.limit or all(self.done)
 
+    @property
+    def idle(self) -> list[bool]:
+        """The rows that only get padding. With no EOS token, transformers lets a stopped row write on."""
+        return self.done if self._pad is not None else [False] * len(self.done)
+
     def padded(self, tokens: list[int]) -> list[int]:
         if self._pad is None:
             return tokens
@@ -69,8 +74,8 @@ class Transcript:
 
     def add_routes(self, effects: Tensor, gates: Tensor, proposals: list[int]) -> None:
         """Record the routes of the position that `add` is about to get."""
-        if any(self.done):
-            done = torch.tensor(self.done, device=gates.device)[:, None, None]
+        if any(self.idle):
+            done = torch.tensor(self.idle, device=gates.device)[:, None, None]
             effects, gates = effects.masked_fill(done[..., None], 0), gates.masked_fill(done, 1)
         self._routes.append((effects, gates, self.padded(proposals)))
 

@@ -75,10 +75,8 @@ class _Request:
         self._config, self._vocabulary, self._plain = gating
         self.anatomy = anatomy
         self.decoded = False
-        self._visual_mask, self._routes = (
-            kwargs.pop("visual_mask", None),
-            bool(kwargs.pop("output_routes", False)),
-        )
+        self._visual_mask = kwargs.pop("visual_mask", None)
+        self._routes = bool(kwargs.pop("output_routes", False))
         self._streamer, self._user_cache = kwargs.get("streamer"), passed_cache(kwargs) is not None
         if (handler := routing.handler_of(anatomy.model)) is not None and handler.sets_gates:
             raise UnsupportedError(
@@ -90,13 +88,11 @@ class _Request:
         if self._routes and not options.return_dict_in_generate:
             raise InputError("output_routes=True needs return_dict_in_generate=True.")
         if options.stop_strings is not None:
-            if kwargs.get("tokenizer") is None:
+            if (tokenizer := kwargs.get("tokenizer")) is None:
                 raise InputError(
                     "stop_strings needs the tokenizer: pass tokenizer=processor.tokenizer to generate."
                 )
-            tokenizer = getattr(
-                kwargs["tokenizer"], "tokenizer", kwargs["tokenizer"]
-            )  # Servers pass a processor.
+            tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # Servers pass a processor.
             strings = StopStringCriteria(tokenizer, options.stop_strings)
             kwargs["stopping_criteria"] = StoppingCriteriaList(
                 [strings, *(kwargs.get("stopping_criteria") or ())]

@@ -91,6 +91,25 @@ def test_unit_gates_give_a_plain_sample(model):
     torch.testing.assert_close(shares, got.scores[0][0].softmax(-1), atol=0.04, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "options", [{"top_p": 0.6}, {"top_p": 0.9, "min_p": 0.3}, {"typical_p": 0.5}], ids=str
+)
+def test_warpers_after_top_k_give_the_stock_scores(model, options):
+    options = options | {"do_sample": True, "top_k": 20, "temperature": 0.7, "output_scores": True}
+    got = checks.gated(model, INPUTS, 1, UNIT_GATES, **options)
+    torch.testing.assert_close(
+        got.scores, checks.stock(model, INPUTS, 1, **options).scores, atol=1e-4, rtol=1e-4
+    )
+
+
+def test_a_stopped_row_that_writes_on_stays_gated(model, settings):
+    stop_the_first = [lambda ids, _: torch.tensor([ids.shape[1] > LENGTH + 2, False])]
+    checks.assert_same(
+        checks.gated(model, INPUTS, 12, settings, stopping_criteria=stop_the_first),
+        checks.reference(model, INPUTS, 12),
+    )
+
+
 def test_greedy_decoding_leaves_the_random_stream_alone(settings):
     model = tiny.model()
     state = torch.get_rng_state()
