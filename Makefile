@@ -19,8 +19,9 @@ lint: .venv/with-dev
 test-newest: .venv/with-dev
 	$(PYTEST)
 
+# The newer packages underneath name pytest plug-ins that their older releases lack.
 test-oldest: .venv/with-dev .oldest/installed
-	PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -m "not checkpoint" -k "not cpu-"
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -p xdist -m "not checkpoint" -k "not cpu-"
 
 # Builds a copy of the package, so that the extension in the checkout stays the fast one.
 sanitize: .venv/with-dev
