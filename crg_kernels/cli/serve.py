@@ -24,8 +24,8 @@ def serve(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
 ) -> None:
     """Run transformers' OpenAI-compatible server on the gated model."""
-    if not all(map(find_spec, ("fastapi", "uvicorn", "openai"))):
-        raise InputError("The server is not installed. Run: pip install 'transformers[serving]'")
+    if not all(map(find_spec, ("fastapi", "uvicorn", "openai", "requests"))):
+        raise InputError("The server is not installed. Install crg_kernels with its [serve] extra.")
     if session.one_tile:
         raise InputError(
             "The server prepares images with the checkpoint's own settings. Leave out --one-tile."
