@@ -33,6 +33,11 @@ def length_of(cache: Any) -> int:
     return 0 if cache is None else int(cache.get_seq_length())
 
 
+def layers_with_keys(cache: Any) -> list[int]:
+    """Not the recurrent layers, those that borrow another's keys, or those still empty."""
+    return [index for index, layer in enumerate(cache.layers) if getattr(layer, "keys", None) is not None]
+
+
 def is_recurrent(layer: Any) -> bool:
     return isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin)
 

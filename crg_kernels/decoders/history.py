@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from crg_kernels.decoders.caches import length_of, stored
+from crg_kernels.decoders.caches import layers_with_keys, length_of, stored
 from crg_kernels.errors import InputError
 
 
@@ -56,6 +56,6 @@ def with_history(visual: Tensor, cache: Any, length: int) -> Tensor:
 
 def _key_sample(cache: Any) -> Tensor:
     """[B, stored positions], from the top layer, whose keys depend on everything before them."""
-    index = max(i for i, layer in enumerate(cache.layers) if getattr(layer, "keys", None) is not None)
+    index = layers_with_keys(cache)[-1]
     length = length_of(cache)
     return stored(cache, index, length, length)[0][:, 0, :, 0].detach()

@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 from crg_kernels.decoders import history, mrope
 from crg_kernels.decoders.anatomy import Anatomy
-from crg_kernels.decoders.caches import CACHE_KEY, length_of, require_plain
+from crg_kernels.decoders.caches import CACHE_KEY, layers_with_keys, length_of, require_plain
 from crg_kernels.errors import InputError
 from crg_kernels.ops import PADDING, TEXT, VISUAL
 
@@ -49,16 +49,15 @@ class Prompt:
                 f"The cache holds {self.past} positions and the prompt {self.length}, of which {given} were "
                 "passed. Pass the whole conversation, with at least one token that the cache lacks."
             )
-        held = {len(layer.keys) for layer in self.cache.layers if getattr(layer, "keys", None) is not None}
+        held = {len(self.cache.layers[index].keys) for index in layers_with_keys(self.cache)}
         if self.past and held != {batch}:
             raise InputError(
                 f"The cache holds {max(held)} sequences and the call needs {batch}. "
                 "For num_return_sequences, call cache.batch_repeat_interleave first."
             )
         visual = visual_keys(anatomy, ids if ids.shape[1] == given else None, visual_mask, batch)
-        self.kinds = history.with_history(visual, self.cache, self.length).to(
-            ids.device, torch.int8
-        )  # [B, length]
+        visual = history.with_history(visual, self.cache, self.length)
+        self.kinds = visual.to(ids.device, torch.int8)  # [B, length]
         if mask is not None:
             self.kinds.masked_fill_(mask.to(ids.device) == 0, PADDING)
         require_left_padding(self.kinds)

@@ -62,7 +62,7 @@ class Rule:
         # After top-k, top-p need not sort the whole vocabulary, which would cost a CPU a fifth of a sweep.
         self._narrow_from = len(self._stateless)
         for index, processor in enumerate(self._stateless[:-1]):
-            if type(processor) is _VALUE_ONLY[0] and all(
+            if type(processor) is logits_process.TopKLogitsWarper and all(
                 type(later) in _VALUE_ONLY and later.filter_value == -torch.inf
                 for later in self._stateless[index:]
             ):

@@ -42,7 +42,7 @@ class Workspace(Passes):
 
     def reserve(self, length: int, keep: int) -> None:
         """Make room for `length` cached positions, of which the first `keep` are in use."""
-        grain = max(256, 1 << (length.bit_length() - 3) if length > 8 else 0)
+        grain = max(256, (1 << length.bit_length()) // 8)
         capacity = -(-length // grain) * grain
         # Only the torch backend reads the unused part, so only there does a roomy cache change anything.
         if capacity <= self.capacity <= capacity * (1 if self.kernels.name == "torch" else 8):
