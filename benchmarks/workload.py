@@ -12,8 +12,9 @@ from torch.nn import functional as F
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from crg_kernels.cli.images import load_image
-from crg_kernels.cli.session import DEFAULT_PROMPT, find_device
+from crg_kernels.cli.session import find_device
+from crg_kernels.inputs.chat import DEFAULT_PROMPT
+from crg_kernels.inputs.images import load_image
 
 DEVICE = find_device(None)
 MODELS = {size: f"HuggingFaceTB/SmolVLM-{size}-Instruct" for size in ("256M", "500M")}

@@ -10,6 +10,12 @@ from crg_kernels.errors import (
     NumericalError,
     UnsupportedError,
 )
+from crg_kernels.explain.calibration import Calibration
+from crg_kernels.explain.exact import exact_effects
+from crg_kernels.explain.inspection import inspect
+from crg_kernels.explain.scores import grounding, words
+from crg_kernels.explain.trace import Trace
+from crg_kernels.explain.words import Reading, Word
 from crg_kernels.generation.transcript import Routes
 from crg_kernels.integration.attention import RouteAttention
 from crg_kernels.integration.effects import Effects, effects
@@ -22,18 +28,26 @@ __all__ = [
     "CRGConfig",
     "CRGError",
     "CRGWarning",
+    "Calibration",
     "Effects",
     "InputError",
     "NumericalError",
+    "Reading",
     "RouteAttention",
     "Routes",
+    "Trace",
     "UnsupportedError",
+    "Word",
     "config_of",
     "custom_generate",
     "disable",
     "effects",
     "enable",
+    "exact_effects",
     "gated",
+    "grounding",
+    "inspect",
     "ops",
     "reference",
+    "words",
 ]

@@ -1,5 +1,7 @@
 """From logits to the objective's gradient, and from route effects to gates. Nothing here reads a tensor."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from crg_kernels.config import CRGConfig
 
 VRI_EPSILON = 1e-8
 CLIP_EPSILON = 1e-3
+PLAUSIBLE = 0.1  # Route contrast chooses among the tokens with this share of the best one's probability.
 _LOSS_SCALE = 64.0  # Keeps an fp16 backward pass clear of both underflow and overflow.
 
 
@@ -39,6 +42,12 @@ def vri(visual: Tensor, text: Tensor) -> Tensor:
     return size / (size + text.abs() + VRI_EPSILON)
 
 
+def visual_shares(effects: Tensor) -> Tensor:
+    """Each head's |Δvis| over all |Δvis| + |Δtxt| in [..., layer, head, 2]. They sum to the grounding."""
+    sizes = effects.abs()
+    return sizes[..., 0] / sizes.sum((-3, -2, -1)).clamp(min=1e-30)[..., None, None]
+
+
 def text_gates(effects: Tensor, config: CRGConfig) -> Tensor:
     """g_txt [..., layer, head] from (Δvis, Δtxt) [..., layer, head, 2]. g_vis is always 1."""
     # Flattened, a stable sort breaks ties by layer and then by head.
@@ -59,3 +68,16 @@ def text_gates(effects: Tensor, config: CRGConfig) -> Tensor:
         schedule = bounds[0] + (bounds[1] - bounds[0]) * share.masked_fill(last == 0, 0)
         gates = torch.where(conflict & (rank <= last), schedule, gates)
     return torch.empty_like(gates).scatter_(-1, order, gates).view(effects.shape[:-1])
+
+
+def plausible(scores: Tensor, share: float = PLAUSIBLE) -> Tensor:
+    """Which tokens have at least this share of the best one's probability."""
+    return scores >= scores.amax(-1, keepdim=True) + math.log(share)
+
+
+def contrasted(logits: Tensor, blind: Tensor, strength: float) -> Tensor:
+    """The plausible tokens share their probability anew, by how much each loses in the `blind` logits."""
+    others = ~plausible(logits)
+    scores = (logits + strength * (logits - blind)).masked_fill(others, -torch.inf)
+    mass = logits.masked_fill(others, -torch.inf).logsumexp(-1, keepdim=True)
+    return torch.where(others, logits, scores.log_softmax(-1) + mass)

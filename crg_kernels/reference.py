@@ -1,4 +1,4 @@
-"""Causal Route Gating as the paper writes it, in plain PyTorch. The fast path shares no logic with this."""
+"""The paper's method and our default, in plain PyTorch. The fast path shares no logic with this."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -92,6 +92,22 @@ def choose_gates(visual: list[list[float]], text: list[list[float]], config: CRG
     return gates
 
 
+def _wants_contrast(logits: Tensor, ids: list[int], vocabulary: Vocabulary) -> bool:
+    """Whether one sequence's likeliest token opens a new content word, and has a plausible rival."""
+    (first, second), (token, _) = (x.tolist() for x in logits.softmax(-1).topk(2))
+    is_new = vocabulary.word(token) not in map(vocabulary.word, ids)
+    return second >= 0.1 * first and vocabulary.opens_content(token) and is_new
+
+
+def route_contrast(logits: Tensor, blind: Tensor, strength: float) -> Tensor:
+    """One sequence's logits, given those with the visual routes off."""
+    p, p_blind = logits.double().softmax(-1), blind.double().softmax(-1)
+    plausible = p >= 0.1 * p.max()
+    weights = p * (p / p_blind) ** strength
+    changed = weights / weights[plausible].sum() * p[plausible].sum()
+    return torch.where(plausible, logits + (changed / p).log().to(logits), logits)
+
+
 def _fork(cache: Any) -> Any:
     """A cache that a forward pass may advance. It shares keys and values, which are never changed."""
     fork = copy.copy(cache)
@@ -181,12 +197,18 @@ def generate(
 
             gates = torch.ones_like(gates)
             for row, token in enumerate(proposal.tolist()):
-                if vocabulary.triggers(len(steps), token):
+                if config.gates_heads and vocabulary.triggers(len(steps), token):
                     chosen = choose_gates(d_vis[row].tolist(), d_txt[row].tolist(), config)
                     gates[row, :, :, 1] = gates.new_tensor(chosen)
 
             # Emit from a gated forward, and keep the probe's ungated cache.
-            logits = forward(_fork(cache), gates)
+            if config.contrast:
+                logits, blind = logits.detach(), forward(_fork(cache), gates * gates.new_tensor([0, 1]))
+                for row in range(len(ids)):
+                    if visual[row].any() and _wants_contrast(logits[row], ids[row].tolist(), vocabulary):
+                        logits[row] = route_contrast(logits[row], blind[row], config.contrast)
+            else:
+                logits = forward(_fork(cache), gates)
             token = on_token(choose(ids, logits))
             if len(eos):
                 token = token.masked_fill(done, eos[0] if pad is None else pad)

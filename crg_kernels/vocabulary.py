@@ -1,7 +1,9 @@
 """What the settings mean in one tokenizer's ids: which proposals are gated, and the Yes and No pieces."""
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
+from os.path import commonprefix
 from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer
@@ -19,6 +21,9 @@ FUNCTION_WORDS = frozenset(
     we were what when where whether which while who whom whose why will with within without would yes yet you
     your""".split()  # noqa: SIM905
 )
+_STAND_IN = "ANSWER0"
+_SPACES = "Ġ▁ "  # How tokenizers spell one.
+_OPENING = re.compile(f"[{_SPACES}][A-Za-z]+")
 
 
 class Vocabulary:
@@ -30,7 +35,8 @@ class Vocabulary:
         self.yes_no: tuple[int, int] | None = None
         reads_words = config.gates_heads and (config.spares_answers or config.trigger not in ("all", "first"))
         self._tokenizer: Any = None
-        if not reads_words and config.objective != "yes_no":
+        self._pieces: dict[int, str] = {}
+        if not reads_words and not config.contrast and config.objective != "yes_no":
             return
         if processor is None:
             revision = getattr(model.config, "_commit_hash", None) or "main"
@@ -42,7 +48,7 @@ class Vocabulary:
         if not hasattr(self._tokenizer, "encode"):
             raise InputError(f"processor must be a processor or a tokenizer, not {type(processor).__name__}.")
         if config.objective == "yes_no":
-            self.yes_no = self._answer_pieces(processor)
+            self.yes_no = answer_pieces(processor)
         if config.spares_answers:
             self._answers = self._whole_words(["Yes", "No", "YES", "NO"])
             # Inside a sentence, a lower-case "no" is a determiner.
@@ -66,6 +72,19 @@ class Vocabulary:
             return word.isalnum() and word not in FUNCTION_WORDS
         return token in self._words
 
+    def word(self, token: int) -> str:
+        """The token's letters, whatever their case and whether or not a space comes first."""
+        return self._piece(token).lstrip(_SPACES).lower()
+
+    def opens_content(self, token: int) -> bool:
+        """Whether the token is a space and then Latin letters, which are no function word."""
+        return bool(_OPENING.fullmatch(self._piece(token))) and self.word(token) not in FUNCTION_WORDS
+
+    def _piece(self, token: int) -> str:
+        if token not in self._pieces:
+            self._pieces[token] = self._tokenizer.convert_ids_to_tokens(token) or ""
+        return self._pieces[token]
+
     def _text(self, token: int) -> str:
         return self._tokenizer.decode([token], skip_special_tokens=True).strip()
 
@@ -79,28 +98,30 @@ class Vocabulary:
     def _whole_words(self, words: Iterable[str]) -> frozenset[int]:
         return frozenset(ids[-1] for word, ids in self._spellings(words) if self._text(ids[-1]) == word)
 
-    def _answer_pieces(self, processor: Any) -> tuple[int, int]:
-        """Where a chat answered with Yes first differs from the same chat answered with No."""
 
-        def chat(answer: str) -> str:
-            if not getattr(processor, "chat_template", None):
-                return answer
-            turns = [
-                {
-                    "role": role,
-                    "content": text if processor is self._tokenizer else [{"type": "text", "text": text}],
-                }
-                for role, text in (("user", "Is it?"), ("assistant", answer))
-            ]
-            return processor.apply_chat_template(turns, tokenize=False)
+def answer_tokens(processor: Any, answer: str) -> list[int]:
+    """The tokens of a text, as the chat template spells it when it is the model's answer."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if not getattr(processor, "chat_template", None):
+        return tokenizer.encode(answer, add_special_tokens=False)
+    turns = [
+        {"role": role, "content": said if processor is tokenizer else [{"type": "text", "text": said}]}
+        for role, said in (("user", "Is it?"), ("assistant", _STAND_IN))
+    ]
+    before = processor.apply_chat_template(turns, tokenize=False).rpartition(_STAND_IN)[0]
+    asked, whole = (tokenizer.encode(x, add_special_tokens=False) for x in (before, before + answer))
+    return whole[len(commonprefix([asked, whole])) :]  # noqa: RUF071 (not paths)
 
-        for yes, no in zip(self._encode(chat("Yes")), self._encode(chat("No")), strict=False):
-            if yes != no:
-                return yes, no
-        raise InputError(
-            "objective='yes_no' found no distinct Yes and No tokens in this tokenizer and chat template. "
-            "Pass the model's own processor."
-        )
+
+def answer_pieces(processor: Any) -> tuple[int, int]:
+    """Where a chat answered with Yes first differs from the same chat answered with No."""
+    for yes, no in zip(answer_tokens(processor, "Yes"), answer_tokens(processor, "No"), strict=False):
+        if yes != no:
+            return yes, no
+    raise InputError(
+        "There are no distinct Yes and No tokens in this tokenizer and chat template. "
+        "Pass the model's own processor."
+    )
 
 
 @lru_cache(maxsize=4)

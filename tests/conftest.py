@@ -25,6 +25,38 @@ def checkpoint_folder(tmp_path_factory):
     return checkpoint.save(tmp_path_factory.mktemp("checkpoint"))
 
 
+@pytest.fixture
+def photo(tmp_path):
+    """Different in every direction and channel, so that a rotation or a lost channel shows."""
+    from PIL import Image
+
+    ramp = Image.linear_gradient("L")
+    Image.merge("RGB", [ramp, ramp.rotate(90), Image.radial_gradient("L")]).resize((48, 32)).save(
+        tmp_path / "photo.png"
+    )
+    return tmp_path / "photo.png"
+
+
+@pytest.fixture
+def crg(checkpoint_folder):
+    from typer.testing import CliRunner
+
+    from crg_kernels.cli import app
+
+    def run(command, *arguments, model=checkpoint_folder):
+        options = ["--model", model, "--device", "cpu"] if model else []
+        return CliRunner().invoke(app, [command, *map(str, [*options, *arguments])], catch_exceptions=False)
+
+    return run
+
+
+@pytest.fixture
+def album(tmp_path):
+    from tests import albums
+
+    return albums.save(tmp_path / "album", 8)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _interpreter():
     if find_spec("triton") is None:

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import pytest
 import transformers
@@ -30,6 +31,7 @@ import crg_kernels as crg
         {"lookahead": -1},
         {"lookahead": 65},
         {"decoder": None},
+        {"contrast": -1},
     ],
     ids=str,
 )
@@ -75,5 +77,47 @@ def test_default_layers(kind, count, width, expected):
         "num_attention_heads": 4,
         "num_key_value_heads": 4,
     }
-    layers = crg.CRGConfig().layer_range(getattr(transformers, kind)(text_config=text))
+    layers = crg.CRGConfig("paper").layer_range(getattr(transformers, kind)(text_config=text))
     assert (layers[0], layers[-1]) == expected
+
+
+@pytest.mark.parametrize(
+    "settings", [{"preset": "paper"}, {"max_heads": 11}, {"trigger": "all"}, {"contrast": 0}], ids=str
+)
+def test_a_setting_of_head_gating_chooses_that_method(settings):
+    assert crg.CRGConfig(layers=(1, 2)).contrast > 0
+    for config in (crg.CRGConfig(**settings), crg.CRGConfig().replace(**settings)):
+        assert config.gates_heads
+        assert config.contrast == 0
+        assert crg.CRGConfig(**dataclasses.asdict(config)) == config == config.replace(lookahead="auto")
+    assert not crg.CRGConfig(max_heads=0).intervenes
+
+
+@pytest.mark.parametrize("settings", [{"preset": "paper"}, {"gamma": 0.7}], ids=str)
+def test_contrast_does_not_mix_with_head_gating(settings):
+    with pytest.raises(crg.InputError, match="instead of head gating"):
+        crg.CRGConfig(contrast=1, **settings)
+
+
+def test_a_preset_file_loads_and_explicit_settings_override_it(tmp_path):
+    stored = crg.CRGConfig(layers=(1, 2), gamma=0.7, conflict_a=None)
+    path = tmp_path / "mine.json"
+    path.write_text(json.dumps({"format_version": 1, "settings": stored.method}), encoding="utf-8-sig")
+    assert crg.CRGConfig(preset=path) == crg.CRGConfig(preset=str(path)) == stored
+    changed = crg.CRGConfig(lookahead=2, max_heads=3).replace(preset=path, gamma=0.4)
+    assert changed == stored.replace(gamma=0.4, lookahead=2)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"format_version": 2, "settings": {}}', "format_version is 2"),
+        ('{"format_version": 1, "settings": {"gama": 1}}', "Did you mean gamma"),
+        ('{"format_version": 1, "settings": {"preset": "mine.json"}}', "not a preset"),
+        ('{"format_version": 1,\n"settings": {', "line 2"),
+    ],
+)
+def test_a_bad_preset_file_is_explained(tmp_path, text, cause):
+    (tmp_path / "mine.json").write_text(text)
+    with pytest.raises(crg.InputError, match=rf"mine\.json.*{cause}"):
+        crg.CRGConfig(preset=tmp_path / "mine.json")

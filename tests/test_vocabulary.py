@@ -24,7 +24,7 @@ piece = PROCESSOR.tokenizer.convert_tokens_to_ids
     ],
 )
 def test_which_proposals_are_gated(settings, step, gated, spared):
-    vocabulary = Vocabulary(crg.CRGConfig(**settings), None, PROCESSOR)
+    vocabulary = Vocabulary(crg.CRGConfig(contrast=0, **settings), None, PROCESSOR)
     assert [word for word in gated + spared if vocabulary.triggers(step, piece(word))] == gated
 
 

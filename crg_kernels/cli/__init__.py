@@ -2,7 +2,18 @@
 
 import typer
 
-from crg_kernels.cli import doctor, generate, profile, serve
+from crg_kernels.cli import (
+    agreement,
+    calibrate,
+    doctor,
+    evaluate,
+    generate,
+    inspect,
+    profile,
+    score,
+    serve,
+    tune,
+)
 from crg_kernels.cli.terminal import reporting_errors
 
 app = typer.Typer(
@@ -11,8 +22,19 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate.generate, profile.profile, serve.serve, doctor.doctor):
-    app.command()(reporting_errors(command))
+for name, command in {
+    "generate": generate.generate,
+    "inspect": inspect.inspect,
+    "eval": evaluate.evaluate,
+    "score": score.score,
+    "tune": tune.tune,
+    "calibrate": calibrate.calibrate,
+    "agreement": agreement.agreement,
+    "profile": profile.profile,
+    "serve": serve.serve,
+    "doctor": doctor.doctor,
+}.items():
+    app.command(name)(reporting_errors(command))
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """crg generate"""
 
+import tempfile
 from collections.abc import Callable
 from os.path import commonprefix
 from pathlib import Path
@@ -12,50 +13,132 @@ from rich.text import Text
 from transformers import TextStreamer
 
 from crg_kernels.analysis.timing import twin
-from crg_kernels.cli.images import load_image
-from crg_kernels.cli.session import DEFAULT_PROMPT, Prompt, Session, with_session
+from crg_kernels.batching.method import Method, Request
+from crg_kernels.batching.requests import is_batch, read_requests
+from crg_kernels.cli.doubts import Doubts
+from crg_kernels.cli.jobs import BATCH_SIZE, BatchSize, FeatureFolder, LongJob
+from crg_kernels.cli.options import with_options
+from crg_kernels.cli.session import Prompt, Session
 from crg_kernels.cli.terminal import AsJson, console, print_json, printable
+from crg_kernels.errors import InputError
+from crg_kernels.inputs.chat import DEFAULT_PROMPT
+from crg_kernels.inputs.images import load_image
+from crg_kernels.integration.generate import GREEDY
 from crg_kernels.integration.switch import enable
 
 FORMAT_VERSION = 1
 MARK = "»"
 
 
-@with_session
+@with_options(Doubts)
+@with_options(Session)
 def generate(
     session: Session,
-    images: Annotated[list[Path], typer.Argument(help="Each gets an answer of its own.", metavar="IMAGE...")],
+    doubts: Doubts,
+    images: Annotated[
+        list[Path],
+        typer.Argument(help="Photos, folders of them, or JSON Lines files of requests.", metavar="INPUT..."),
+    ],
     prompt: Prompt = DEFAULT_PROMPT,
     compare: Annotated[bool, typer.Option("--compare", help="Show the ungated answer beside it.")] = False,
     together: Annotated[bool, typer.Option("--together", help="Put all the images in one prompt.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
+    output: Annotated[
+        Path | None, typer.Option(help="Write JSON Lines here. Run it again to resume.", dir_okay=False)
+    ] = None,
+    batch_size: BatchSize = BATCH_SIZE,
+    features: FeatureFolder = None,
     as_json: AsJson = False,
 ) -> None:
     """Answer a prompt about each image, with gated greedy decoding."""
+    scores = as_json or doubts.edits
+    if output or any(map(is_batch, images)):
+        if compare or together:
+            raise InputError(
+                "--compare and --together are for photos that are named one by one, with no --output."
+            )
+        _batch(
+            session,
+            doubts,
+            scores,
+            read_requests(images, prompt, max_new_tokens),
+            output,
+            batch_size,
+            features,
+        )
+        return
+    if compare and doubts.edits:
+        raise InputError(
+            "--compare shows whole answers. Leave it out, in order to mark or drop doubtful words."
+        )
     for path in images:  # A bad file should not cost a model's download, nor half a run.
         load_image(path)
+    describe = doubts.describer(session)
     models = {"gated": session.network} | ({"ungated": twin(session.network)} if compare else {})
     enable(session.network, session.processor, session.config)
     groups = [images] if together else [[path] for path in images]
     for paths in groups:
-        inputs = session.inputs([load_image(path) for path in paths], prompt, max_new_tokens)
+        inputs = session.chat.inputs([load_image(path) for path in paths], prompt, max_new_tokens)
         answers = _Answers(models, inputs, session.processor.tokenizer, max_new_tokens)
         if as_json:
-            answers.generate()
+            scored = describe(answers.generate(routes=True), 0)
             record = {"format_version": FORMAT_VERSION, "images": list(map(str, paths)), "prompt": prompt}
             record["text"] = answers.texts["gated"]
             if compare:
                 record |= {"ungated_text": answers.texts["ungated"], "diverges_at": answers.parting()}
-            print_json(record)
+            print_json(record | scored)
             continue
         if len(groups) > 1:
             typer.echo(f"== {printable(paths[0])}")
         if compare:
             with Live(get_renderable=answers.table, console=console()):
                 answers.generate()
+        elif scores:
+            typer.echo(printable(describe(answers.generate(routes=True), 0)["text"]), nl=False)
         else:
             answers.generate(lambda piece: typer.echo(printable(piece), nl=False))
         typer.echo()
+
+
+def _batch(
+    session: Session,
+    doubts: Doubts,
+    scores: bool,
+    requests: list[Request],
+    output: Path | None,
+    batch_size: int,
+    features: Path | None,
+) -> None:
+    """With no `output`, the records go to stdout."""
+    method = Method(session.config)
+    limits = sorted({request.max_new_tokens for request in requests})
+    settings = (
+        session.identity()
+        | doubts.settings()
+        | {"scores": scores, "max_new_tokens": limits, "crg": method.settings()}
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        job = LongJob(
+            session,
+            output or Path(folder, "answers.jsonl"),
+            batch_size,
+            features,
+            doubts.describer if scores else None,
+        )
+        if job.team.size > 1 and not output:
+            raise InputError("Several processes need an --output file, which they share.")
+        with job.opened(requests, settings):
+            records = job.run(
+                requests,
+                {"crg": method},
+                len if output else lambda x: print_json({"format_version": FORMAT_VERSION} | x),
+            )
+    failures = [record["error"] for record in records if "error" in record]
+    if len(failures) == len(records):
+        raise InputError(f"Every request failed. The first: {failures[0]}")
+    if job.team.leads:
+        failed = f" {len(failures)} failed, and are recorded. The first: {failures[0]}" if failures else ""
+        typer.echo(printable(f"Answered {len(records) - len(failures)} requests.{failed}"), err=True)
 
 
 class _Answers:
@@ -66,7 +149,9 @@ class _Answers:
         self.texts = dict.fromkeys(models, "")
         self._complete = False
 
-    def generate(self, show: Callable[[str], object] = len) -> None:
+    def generate(self, show: Callable[[str], object] = len, routes: bool = False) -> Any:
+        """Returns the gated model's output."""
+        outputs: list[Any] = []
         for name, model in self._models.items():
 
             def add(piece: str, stream_end: bool = False, name: str = name) -> None:
@@ -76,10 +161,12 @@ class _Answers:
 
             streamer = TextStreamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True)
             streamer.on_finalized_text = add
-            model.generate(
-                **self._inputs, max_new_tokens=self._limit, do_sample=False, num_beams=1, streamer=streamer
+            options = GREEDY | ({"output_routes": True} if routes and not outputs else {})
+            outputs.append(
+                model.generate(**self._inputs, **options, max_new_tokens=self._limit, streamer=streamer)
             )
         self._complete = True
+        return outputs[0]
 
     def parting(self) -> int | None:
         """The start of the first word in which the two texts differ, if they do."""

@@ -10,10 +10,12 @@ from rich.progress import track
 from rich.table import Column, Table
 
 from crg_kernels.analysis import profile as analysis
-from crg_kernels.cli.images import load_image
-from crg_kernels.cli.session import DEFAULT_PROMPT, Prompt, Session, with_session
+from crg_kernels.cli.options import with_options
+from crg_kernels.cli.session import Prompt, Session
 from crg_kernels.cli.terminal import AsJson, console, print_json, printable
 from crg_kernels.errors import InputError
+from crg_kernels.inputs.chat import DEFAULT_PROMPT
+from crg_kernels.inputs.images import load_image
 
 _NAMES = {
     "stock": "Stock generate, no CRG",
@@ -23,7 +25,7 @@ _NAMES = {
 }
 
 
-@with_session
+@with_options(Session)
 def profile(
     session: Session,
     image: Annotated[Path, typer.Argument(help="The photo to describe.")],
@@ -38,7 +40,7 @@ def profile(
     """Time gated decoding by phase, beside stock generate and the plain PyTorch reference."""
     if trace and not trace.parent.is_dir():
         raise InputError(f"Cannot write {trace}: there is no folder {trace.parent}.")
-    inputs = session.inputs([load_image(image)], prompt, max_new_tokens)
+    inputs = session.chat.inputs([load_image(image)], prompt, max_new_tokens)
     errors = console(stderr=True)
     # A refreshing bar would take turns with the timed code.
     bar = partial(track, description="Timing", console=errors, auto_refresh=False, transient=True)

@@ -4,28 +4,28 @@ import contextlib
 import dataclasses
 import json
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from huggingface_hub import snapshot_download
 
-from crg_kernels.cli.session import Session, with_session
+from crg_kernels.cli.data import require_extra
+from crg_kernels.cli.options import with_options
+from crg_kernels.cli.session import Session
 from crg_kernels.errors import InputError, UnsupportedError
 
 _DATA_SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
 
 
-@with_session
+@with_options(Session)
 def serve(
     session: Session,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
 ) -> None:
     """Run transformers' OpenAI-compatible server on the gated model."""
-    if not all(map(find_spec, ("fastapi", "uvicorn", "openai", "requests"))):
-        raise InputError("The server is not installed. Install crg_kernels with its [serve] extra.")
+    require_extra("serve", "fastapi", "uvicorn", "openai", "requests")
     if session.one_tile:
         raise InputError(
             "The server prepares images with the checkpoint's own settings. Leave out --one-tile."

@@ -1,14 +1,13 @@
 """The options that choose a model and its settings, shared by the commands that load one."""
 
-import inspect
-from collections.abc import Callable
+import os
 from dataclasses import dataclass, fields
-from functools import cached_property, wraps
+from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
 import typer
-from PIL.Image import Image
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -16,9 +15,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from crg_kernels.config import CRGConfig
 from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.errors import InputError, UnsupportedError
+from crg_kernels.inputs.chat import Chat
 from crg_kernels.ops import Backend
 
-DEFAULT_PROMPT = "Please describe this image in detail."
 Prompt = Annotated[str, typer.Option(help="What to ask about the image.")]
 
 
@@ -45,11 +44,16 @@ class Session:
     one_tile: Annotated[
         bool, _model("Do not split the image into tiles (SmolVLM, Idefics3).", "--one-tile")
     ] = False
-    preset: Annotated[Literal["paper"] | None, _setting("Gate exactly as the paper does.")] = None
+    preset: Annotated[
+        str | None, _setting("Gate exactly as the paper does, or as crg tune found.", "paper|FILE")
+    ] = None
+    contrast: Annotated[float | None, _setting("The strength of route contrast, the default method.")] = None
     layers: Annotated[tuple[int, int] | None, _setting("0-based, both included.", "FIRST LAST")] = None
     max_heads: Annotated[int | None, _setting("The most heads gated for each kind of conflict (k).")] = None
     gamma: Annotated[float | None, _setting("The exponent of the gate schedule.")] = None
-    conflicts: Annotated[Literal["both", "a", "b"], _setting("Which kinds of conflict to gate.")] = "both"
+    conflicts: Annotated[Literal["both", "a", "b"] | None, _setting("Which kinds of conflict to gate.")] = (
+        None
+    )
     scope: Annotated[Literal["range", "layer"] | None, _setting("What k counts over.")] = None
     objective: Annotated[
         Literal["token", "yes_no"] | None, _setting("What the first token's effects explain.")
@@ -63,8 +67,10 @@ class Session:
     def __post_init__(self) -> None:
         names = (field.name for field in fields(CRGConfig))
         settings = {name: value for name in names if (value := getattr(self, name, None)) is not None}
-        if self.conflicts != "both":
-            settings["conflict_b" if self.conflicts == "a" else "conflict_a"] = None
+        if self.conflicts:
+            paper = CRGConfig("paper")
+            settings["conflict_a"] = None if self.conflicts == "b" else paper.conflict_a
+            settings["conflict_b"] = None if self.conflicts == "a" else paper.conflict_b
         if self.word and settings.setdefault("trigger", self.word) != self.word:
             raise InputError("--word is a trigger of its own. Leave out --trigger.")
         self.config = CRGConfig(**settings)
@@ -75,9 +81,23 @@ class Session:
         slow = self.torch_device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
         return self.dtype or ("float32" if slow else "auto")
 
+    @cached_property
+    def architecture(self) -> Any:
+        return self._load(AutoConfig)
+
+    def identity(self) -> dict[str, Any]:
+        """What tells these weights from others, without loading them."""
+        config, folder = self.architecture, Path(self.model)
+        dtype = str(config.dtype).removeprefix("torch.") if self.torch_dtype == "auto" else self.torch_dtype
+        files = [
+            (x.name, x.stat().st_size, int(x.stat().st_mtime)) for x in sorted(folder.glob("*.safetensors"))
+        ]
+        revision = files or getattr(config, "_commit_hash", None)
+        return {"model": self.model, "revision": revision, "dtype": dtype, "one_tile": self.one_tile}
+
     def check_model(self) -> None:
         """Fail, if it can be foreseen, before the weights download."""
-        config = self._load(AutoConfig)
+        config = self.architecture
         if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             raise UnsupportedError(
                 f"{self.model} is not a vision-language model. Pass one, such as {Session.model}."
@@ -106,52 +126,14 @@ class Session:
                 "--model takes a model id or folder with safetensors weights and no remote code."
             ) from error
 
-    def inputs(self, images: list[Image], prompt: str, max_new_tokens: int) -> Any:
-        """One chat turn, ready for `generate`."""
-        if prompt != prompt.encode(errors="replace").decode():
-            raise InputError("The prompt is not valid UTF-8. Check the terminal's encoding.")
-        network, processor = self.network, self.processor
-        marks = [mark for kind in ("image", "video") if (mark := getattr(processor, f"{kind}_token", None))]
-        if found := [str(mark) for mark in marks if str(mark) in prompt]:
-            raise InputError(
-                f"The prompt contains {found[0]}, which this model reads as an image. Leave it out."
-            )
-        text = prompt
-        if processor.chat_template:
-            content = [*({"type": "image"} for _ in images), {"type": "text", "text": prompt}]
-            text = processor.apply_chat_template(
-                [{"role": "user", "content": content}], add_generation_prompt=True
-            )
-        options: dict[str, Any] = {"do_image_splitting": False} if self.one_tile else {}
-        if text.startswith(processor.tokenizer.bos_token or "\0"):
-            options["add_special_tokens"] = False
-        inputs = processor(text=[text], images=[images], return_tensors="pt", **options)
-        length = inputs["input_ids"].shape[1]
-        limit = getattr(network.config.get_text_config(decoder=True), "max_position_embeddings", torch.inf)
-        if length + max_new_tokens > limit:
-            raise InputError(
-                f"The prompt has {length} tokens and the answer up to {max_new_tokens}, but the model reads "
-                f"{limit} at most. Shorten the prompt, lower --max-new-tokens or pass --one-tile."
-            )
-        return inputs.to(network.device, network.dtype)
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.network, self.processor, self.one_tile)
 
 
 def find_device(name: str | None) -> torch.device:
+    gpu = f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else "cuda"  # Under torchrun.
     try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        return torch.empty(0, device=name or (gpu if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
-
-
-def with_session(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options of `Session`, and pass it their values as its first argument."""
-    shared = inspect.signature(Session).parameters
-
-    @wraps(command)
-    def run(**options: Any) -> None:
-        command(Session(**{name: options.pop(name) for name in shared}), **options)
-
-    parameters = [*list(inspect.signature(command).parameters.values())[1:], *shared.values()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run

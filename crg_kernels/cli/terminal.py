@@ -3,12 +3,14 @@
 import json
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
+from rich import box
 from rich.console import Console
+from rich.table import Column, Table
 
 from crg_kernels.errors import CRGError
 
@@ -26,8 +28,31 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
+def as_json_text(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN, so what is undefined becomes null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
+
+
 def print_json(value: Any) -> None:
-    typer.echo(json.dumps(value))
+    typer.echo(as_json_text(value))
+
+
+def show(blocks: Iterable[str | tuple[list[str], list[list[str]]]]) -> None:
+    """Print sentences, and tables given as (header, rows)."""
+    out = console()
+    for block in blocks:
+        if isinstance(block, str):
+            out.print(printable(block))
+            continue
+        (first, *figures), rows = map(printable, block[0]), block[1]
+        columns = [
+            Column(first, overflow="fold"),
+            *(Column(x, justify="right", overflow="fold") for x in figures),
+        ]
+        table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for row in rows:
+            table.add_row(*map(printable, row))
+        out.print(table)
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:

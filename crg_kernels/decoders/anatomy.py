@@ -59,6 +59,8 @@ class Anatomy:
                 "and an output head. docs/models.md lists the models that work."
             )
         self.heads: int = text.num_attention_heads
+        upper = tuple(i for i in self.attention if 4 * i >= len(self.layers))
+        self.scored_layers = upper or (max(self.attention),)  # Their heads give the grounding score.
 
     def gated_layers(self, config: CRGConfig) -> tuple[int, ...]:
         """The attention layers in the configured range."""

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import DynamicCache
 
+from crg_kernels import ops
 from crg_kernels.decoders import caches, routing
 from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.decoders.interface import Needs
@@ -41,6 +42,7 @@ class GeneralDecoder(routing.Handler):
         self._calls: dict[nn.Module, tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self._scratches: list[caches.Scratch] = []
         self._visible: dict[tuple[int, int], tuple[Tensor, Any]] = {}
+        self._attended: list[tuple[ops.Attention, Tensor]] = []  # By the probe, in the measured layers.
         self._prefill()
 
     def _prefill(self) -> None:
@@ -72,7 +74,17 @@ class GeneralDecoder(routing.Handler):
     def effects(self, direction: Tensor) -> Tensor:
         with torch.inference_mode(False):
             seed = direction[0].to(self._logits, copy=True)
-            return torch.autograd.grad(self._logits, self._unit, seed)[0][None]
+            outputs = [output for _, output in self._attended]
+            effects, *self._head_gradients = torch.autograd.grad(
+                self._logits, [self._unit, *outputs], seed, retain_graph=True
+            )
+            return effects[None]
+
+    def attention(self) -> Iterator[tuple[ops.Attention, Tensor]]:
+        return zip((inputs for inputs, _ in self._attended), self._head_gradients, strict=True)
+
+    def intervene(self, gates: Tensor, first: int) -> Tensor:
+        return torch.cat([self.regate(one[None], one[:0])[0] for one in gates])
 
     def regate(self, gates: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._result(self._transform(self.replay(gates[0])))[None]
@@ -96,7 +108,7 @@ class GeneralDecoder(routing.Handler):
         self._scratches[0].commit(self._prompt.cache)
         self._length += 1
         del self._logits
-        for per_step in (self._scratches, self._calls, self._visible):
+        for per_step in (self._scratches, self._calls, self._visible, self._attended):
             per_step.clear()
 
     def finish(self) -> None:
@@ -127,7 +139,13 @@ class GeneralDecoder(routing.Handler):
             )
         kinds, gates = self._visible[id(mask), count][0], self._gates.get(module)
         past = _ordinary(past[0]), _ordinary(past[1])
-        return routing.attend_one((q, k, v), past, kinds, gates, self._needs.backend, options)
+        inputs = routing.one_query((q, k, v), past, kinds, gates, options)
+        if self._needs.attend:
+            return self._needs.attend(module.layer_idx, inputs)
+        output = ops.gated_attention(inputs, self._needs.backend)
+        if gates is not None and gates.requires_grad:
+            self._attended.append((inputs, output))
+        return output
 
     def _result(self, logits: Tensor) -> Tensor:
         return logits.detach().to(self._kinds.device, wide_dtype(logits.dtype))

@@ -1,10 +1,11 @@
 """What the decoding loop asks of a decoder."""
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from crg_kernels.ops import Backend
+from crg_kernels.ops import Attention, Backend
 
 
 class Needs(NamedTuple):
@@ -17,6 +18,8 @@ class Needs(NamedTuple):
     keeps_cache: bool = False
     depth: int = 1  # The most positions pending at once.
     carry: int = 0  # The most candidates carried by a gated forward.
+    # Stands in for route attention, given the layer's index. Only the general decoder can run it.
+    attend: Callable[[int, Attention], Tensor] | None = None
 
 
 class Decoder(Protocol):
@@ -32,6 +35,15 @@ class Decoder(Protocol):
         """Logits [pending, B, V] under `gates`, which are shaped like the effects.
 
         The same sweep probes the next position for `candidates` [C, B], and gives their logits too.
+        """
+
+    def attention(self) -> Iterator[tuple[Attention, Tensor]]:
+        """Right after `effects`: each layer's attention inputs and G [B, pending, H, D]."""
+
+    def intervene(self, gates: Tensor, first: int) -> Tensor:
+        """Logits [N, B, V] at the one pending position, for N <= depth sets of gates [N, B, layer, head, 2].
+
+        Before index `first` of the layer dimension, all gates must be 1.
         """
 
     def accept(self, count: int, carried: list[int] | None = None) -> None:

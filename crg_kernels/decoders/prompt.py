@@ -1,5 +1,6 @@
 """One request's model inputs, cut into the ungated prefill and the one-token steps."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from crg_kernels.decoders.caches import CACHE_KEY, layers_with_keys, length_of, 
 from crg_kernels.errors import InputError
 from crg_kernels.ops import PADDING, TEXT, VISUAL
 
-_PER_TOKEN = (
+PER_TOKEN = (
     "attention_mask",
     "position_ids",
     "token_type_ids",
@@ -72,7 +73,7 @@ class Prompt:
         ids, kwargs = self.ids, dict(self.kwargs)
         if not whole:
             ids = ids[:, :-1]
-            kwargs |= {name: kwargs[name][..., :-1] for name in _PER_TOKEN if kwargs.get(name) is not None}
+            kwargs |= {name: kwargs[name][..., :-1] for name in PER_TOKEN if kwargs.get(name) is not None}
             if self.embeds is not None:
                 kwargs["inputs_embeds"] = self.embeds[:, :-1]
         count = self.length - self.past - (not whole)
@@ -108,6 +109,17 @@ class Prompt:
         length = length_of(self.cache)
         shift = mrope.shift_of(self.kwargs.get("position_ids"), self.kinds != PADDING, length)
         history.remember(self.cache, history.History(self.kinds_up_to(length) == VISUAL, shift))
+
+
+def prepared(model: Any, inputs: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """A processor's output as `generate` would hand it to a decoding loop."""
+    kwargs = dict(inputs)
+    if (ids := kwargs.pop("input_ids", None)) is None:
+        raise InputError("The inputs have no input_ids. Pass what the processor returned.")
+    kwargs.setdefault("attention_mask", torch.ones_like(ids))
+    if kwargs.get("position_ids") is None:
+        kwargs["position_ids"] = model._prepare_position_ids_for_generation(ids, kwargs)
+    return ids, kwargs | {"logits_to_keep": 1}
 
 
 def require_left_padding(kinds: Tensor) -> None:

@@ -120,20 +120,19 @@ def visible(kinds: Tensor, mask: Any) -> Tensor:
     return kinds.masked_fill(hidden, ops.PADDING)
 
 
-def attend_one(
+def one_query(
     own: tuple[Tensor, Tensor, Tensor],
     past: tuple[Tensor, Tensor],
     kinds: Tensor,
     gates: Tensor | None,
-    backend: ops.Backend,
     options: dict[str, Any],
-) -> Tensor:
-    """Route attention for one query, from transformers' [B, heads, T, D] tensors and gates [B, H, 2]."""
+) -> ops.Attention:
+    """The inputs of route attention, from transformers' [B, heads, T, D] tensors and gates [B, H, 2]."""
     if options.get("s_aux") is not None:
         raise UnsupportedError("Attention sinks belong to neither route, so this model cannot be gated.")
     device, dtype = own[2].device, own[2].dtype  # Under autocast, RoPE leaves q and k wider than v.
     q, k, v = (x.transpose(1, 2).to(dtype) for x in own)
-    inputs = ops.attention_inputs(
+    return ops.attention_inputs(
         q,
         k,
         v,
@@ -145,4 +144,3 @@ def attend_one(
         window=options.get("sliding_window"),
         softcap=options.get("softcap"),
     )
-    return ops.gated_attention(inputs, backend)

@@ -5,7 +5,6 @@ The loop therefore probes ahead while it is confident, checks all those drafts w
 and one gated forward, and keeps them up to the first that gating changed.
 """
 
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,10 +14,14 @@ from torch import Tensor
 from crg_kernels import gating, meter
 from crg_kernels.config import CRGConfig
 from crg_kernels.decoders.interface import Decoder
-from crg_kernels.errors import CRGWarning, NumericalError
-from crg_kernels.generation.lookahead import MARGIN, Lookahead
+from crg_kernels.errors import NumericalError
+from crg_kernels.generation.layers import Layers
+from crg_kernels.generation.lookahead import Lookahead
+from crg_kernels.generation.measure import measure
+from crg_kernels.generation.novelty import Novelty
 from crg_kernels.generation.rule import Rule
 from crg_kernels.generation.transcript import Transcript, extended
+from crg_kernels.generation.variant import Variant
 from crg_kernels.vocabulary import Vocabulary
 
 
@@ -27,7 +30,7 @@ class Draft(NamedTuple):
 
     step: int
     ids: Tensor  # Everything before the position,
-    previous: list[int]  # and its last tokens if they are themselves a draft's.
+    previous: list[int]  # and its last tokens, unless they are the prompt's.
     logits: Tensor
     proposal: Tensor
     tokens: list[int]  # The proposal, on the host.
@@ -48,14 +51,20 @@ class Loop:
         vocabulary: Vocabulary,
         lookahead: Lookahead,
         sighted: list[bool],
+        layers: Layers,
+        variant: Variant,
     ) -> None:
+        self._layers, self._variant = layers, variant
+        self._novelty = Novelty(vocabulary, transcript.ids) if config.contrast else None
         self._decoder, self._transcript, self._rule, self._config = decoder, transcript, rule, config
         self._vocabulary, self._lookahead, self._sighted = vocabulary, lookahead, sighted
 
     def run(self) -> None:
         logits: Tensor | None = self._probe(None)
         while logits is not None:
-            drafts = [self._draft(self._transcript.steps, self._transcript.ids, [], logits)]
+            drafts = [
+                self._draft(self._transcript.steps, self._transcript.ids, self._transcript.latest, logits)
+            ]
             while self._worth_extending(drafts):
                 last = drafts[-1]
                 tokens = self._transcript.padded(last.tokens)
@@ -73,20 +82,33 @@ class Loop:
         scores = self._rule.propose(step, ids, logits)
         top, proposal = scores.max(-1, keepdim=True)
         columns = [proposal, top]
-        count = max(self._lookahead.carry, 2) if self._lookahead != Lookahead() else 0
+        count = max(self._lookahead.carry, 2) if self._lookahead.depth > 1 or self._lookahead.carry else 0
         if count:
             values, best = scores.topk(count)
             columns += [best, top - values[:, 1:]]
+        if self._novelty:  # Route contrast goes by the model's own logits, whatever the rule makes of them.
+            values, best = logits.topk(2)
+            columns += [best[:, :1], gating.plausible(values)[:, 1:]]
         rows = torch.cat(columns, 1).tolist()  # The sweep's one read. fp32 holds any token id exactly.
         if any(row[1] != row[1] and not done for row, done in zip(rows, self._transcript.idle, strict=True)):
             raise _non_finite("logits", step)
         tokens = [int(row[0]) for row in rows]
+        if self._novelty:
+            self._novelty.follow(step, previous)
+            wanted = [
+                bool(row[-1]) and self._novelty.is_new(index, int(row[-2])) for index, row in enumerate(rows)
+            ]
+        else:
+            wanted = [self._config.gates_heads and self._vocabulary.triggers(step, token) for token in tokens]
         gated = [
-            self._config.gates_heads and sighted and not done and self._vocabulary.triggers(step, token)
-            for sighted, done, token in zip(self._sighted, self._transcript.idle, tokens, strict=True)
+            a and b and not done
+            for a, b, done in zip(wanted, self._sighted, self._transcript.idle, strict=True)
         ]
         best_tokens = [[int(token) for token in row[2 : 2 + count]] for row in rows]
-        gaps = [row[2 + count :] if gate else [torch.inf] for row, gate in zip(rows, gated, strict=True)]
+        gaps = [
+            row[2 + count : 1 + 2 * count] if gate else [torch.inf]
+            for row, gate in zip(rows, gated, strict=True)
+        ]
         return Draft(step, ids, previous, logits, proposal[:, 0], tokens, gated, best_tokens, gaps)
 
     def _worth_extending(self, drafts: list[Draft]) -> bool:
@@ -95,7 +117,7 @@ class Loop:
             len(drafts) < self._lookahead.depth
             and last.step > 0  # The first token is not kept waiting.
             and (any(drafts[0].gated) or self._transcript.keeps_routes)
-            and all(gaps[0] > MARGIN for gaps in last.gaps)
+            and all(gaps[0] > self._lookahead.margin for gaps in last.gaps)
             and not self._may_end(last)
         )
 
@@ -112,29 +134,36 @@ class Loop:
         count = self._lookahead.candidates(last.gaps) if regates and last.step + 1 < transcript.limit else 0
         candidates = [transcript.padded([best[i] for best in last.best]) for i in range(count)]
         on_device = last.proposal.new_tensor(candidates)  # Now, while the copy has nothing to wait for.
-        effects = gates = None
-        if regates or transcript.keeps_routes:
-            effects = self._effects(drafts)
-            gates = self._gates(drafts, effects)
-        if regates and gates is not None:
+        effects = directions = None
+        if transcript.keeps_routes or (regates and not self._novelty and not self._variant.gates):
+            yes_no = None if drafts[0].step else self._vocabulary.yes_no
+            directions, factor = measure(self._decoder, logits, [draft.proposal for draft in drafts], yes_no)
+            effects = (directions * factor)[:, :, self._layers.gated]
+        gates = self._gates(drafts, effects) if regates else None
+        if gates is not None:
             meter.count(whole_sweeps=bool(candidates), upper_sweeps=not candidates)
             with meter.phase("gated forward"):
-                gated_logits, carried = self._decoder.regate(
-                    torch.stack([torch.ones_like(gates), gates], -1), on_device
-                )
-            logits = list(gated_logits)
+                gated_logits, carried = self._decoder.regate(gates, on_device)
+            logits = list(map(self._contrasted, drafts, gated_logits) if self._novelty else gated_logits)
 
         kept = 0
         for draft, (tokens, scores) in zip(drafts, self._choices(drafts, logits, effects), strict=True):
             expected = transcript.padded(draft.tokens)
-            if transcript.keeps_routes and effects is not None and gates is not None:
-                transcript.add_routes(effects[kept], gates[kept], draft.tokens)
-            tokens = transcript.add(tokens, logits[kept], scores)
+            tokens = transcript.add(tokens, draft.tokens, draft.gated, logits[kept], scores)
             self._rule.forget(draft.step)
             meter.count(positions=1, changed=sum(a != b for a, b in zip(tokens, expected, strict=True)))
             kept += 1
             if transcript.finished or (kept < len(drafts) and tokens != drafts[kept].previous):
                 break
+        if transcript.keeps_routes and effects is not None and directions is not None:
+            if tokens != expected or yes_no:  # Grounding is that of the tokens that were emitted.
+                emitted = [*transcript.ids[:, -kept:].T, *(draft.proposal for draft in drafts[kept:])]
+                directions, _ = measure(self._decoder, [draft.logits for draft in drafts], emitted)
+            text_gates = (
+                torch.ones_like(effects[..., 1]) if gates is None else gates[:, :, self._layers.gated, :, 1]
+            )
+            shares = gating.visual_shares(directions[:kept, :, self._layers.scored])
+            transcript.add_routes(effects[:kept], text_gates[:kept], shares)
 
         rivals = list(zip(*candidates, strict=True))
         if (
@@ -149,27 +178,28 @@ class Loop:
         self._decoder.accept(kept)
         return None if transcript.finished else self._probe(transcript.ids[:, -1])
 
-    def _effects(self, drafts: list[Draft]) -> Tensor:
-        """(Δvis, Δtxt) as [draft, B, layer, head, 2]."""
-        meter.count(upper_sweeps=1)
-        with meter.phase("gradient"):
-            # One draft at a time: how torch rounds a sum depends on the rows beside it.
-            direction, factor = map(torch.stack, zip(*map(self._objective_gradient, drafts), strict=True))
-            return self._decoder.effects(direction) * factor[..., None, None]
-
-    def _objective_gradient(self, draft: Draft) -> tuple[Tensor, Tensor]:
-        if draft.step == 0 and self._vocabulary.yes_no:
-            _warn_unless_answering(draft.logits, self._vocabulary.yes_no)
-            return gating.answer_gradient(draft.logits, *self._vocabulary.yes_no)
-        return gating.token_gradient(draft.logits, draft.proposal)
-
-    def _gates(self, drafts: list[Draft], effects: Tensor) -> Tensor:
+    def _gates(self, drafts: list[Draft], effects: Tensor | None) -> Tensor:
+        """(g_vis, g_txt) as [draft, B, layer, head, 2]."""
         with meter.phase("gates"):
-            gates = gating.text_gates(effects, self._config)
+            shape = (len(drafts), len(self._sighted), len(self._layers.measured), self._layers.heads, 2)
+            gates = drafts[0].logits.new_ones(shape)
+            visual, text = gates[:, :, self._layers.gated].unbind(-1)
+            if self._novelty:
+                visual.zero_()
+            elif self._variant.gates:
+                text.copy_(torch.stack([self._variant.gates(draft.step) for draft in drafts]))
+            elif effects is not None:
+                text.copy_(gating.text_gates(effects, self._config))
             for index, draft in enumerate(drafts):
                 for row in (row for row, gated in enumerate(draft.gated) if not gated):
                     gates[index, row].fill_(1)
             return gates
+
+    def _contrasted(self, draft: Draft, blind: Tensor) -> Tensor:
+        rows = zip(draft.gated, draft.logits, blind, strict=True)
+        return torch.stack(
+            [gating.contrasted(x, y, self._config.contrast) if gated else x for gated, x, y in rows]
+        )
 
     def _choices(
         self, drafts: list[Draft], logits: list[Tensor], effects: Tensor | None
@@ -200,14 +230,3 @@ def _non_finite(what: str, step: int) -> NumericalError:
         f"The model gave non-finite {what} at new token {step}. Check the image and the weights for NaN; "
         "if the model is in float16, load it in bfloat16 or float32."
     )
-
-
-def _warn_unless_answering(logits: Tensor, yes_no: tuple[int, int]) -> None:
-    mass = float(logits.softmax(-1)[:, list(yes_no)].sum(-1).min())
-    if mass < 0.05:
-        warnings.warn(
-            f"objective='yes_no', but Yes and No (ids {yes_no}) hold only {mass:.1%} of the first token's "
-            "probability. Is the prompt a yes/no question in the model's chat template?",
-            CRGWarning,
-            stacklevel=2,
-        )

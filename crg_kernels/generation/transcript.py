@@ -20,7 +20,14 @@ class Routes:
     visual: Tensor  # Δvis
     text: Tensor  # Δtxt
     gates: Tensor  # g_txt
-    proposals: Tensor  # [batch, step]: the token that the probe chose.
+    proposals: Tensor  # [batch, step]: the token that the probe chose, which the effects are on.
+    acted: Tensor  # [batch, step]: whether the position was gated or contrasted.
+    shares: Tensor  # Each head's part in `grounding`, over the upper three quarters of the layers.
+
+    @property
+    def grounding(self) -> Tensor:
+        """[batch, step]: the visual routes' share of all effects on the emitted token, from 0 to 1."""
+        return self.shares.sum((2, 3))
 
     @property
     def vri(self) -> Tensor:
@@ -30,6 +37,8 @@ class Routes:
 @dataclass
 class GatedOutput(GenerateDecoderOnlyOutput):
     routes: Routes | None = None
+    proposals: Tensor | None = None  # [batch, step]: the token that the probe chose.
+    lengths: Tensor | None = None  # [batch]: the new tokens, up to and including the one that ended the row.
 
 
 class Transcript:
@@ -56,7 +65,11 @@ class Transcript:
         self._pad = int(options._pad_token_tensor) if pads else None
         self._scores: tuple[Tensor, ...] | None = () if self.as_dict and options.output_scores else None
         self._logits: tuple[Tensor, ...] | None = () if self.as_dict and options.output_logits else None
-        self._routes: list[tuple[Tensor, Tensor, list[int]]] = []
+        self._routes: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._steps: list[
+            tuple[list[int], list[bool], list[bool]]
+        ] = []  # Proposals, gated rows and idle rows.
+        self.latest: list[int] = []  # The tokens of the last position.
 
     @property
     def finished(self) -> bool:
@@ -72,16 +85,16 @@ class Transcript:
             return tokens
         return [self._pad if done else token for token, done in zip(tokens, self.done, strict=True)]
 
-    def add_routes(self, effects: Tensor, gates: Tensor, proposals: list[int]) -> None:
-        """Record the routes of the position that `add` is about to get."""
-        if any(self.idle):
-            done = torch.tensor(self.idle, device=gates.device)[:, None, None]
-            effects, gates = effects.masked_fill(done[..., None], 0), gates.masked_fill(done, 1)
-        self._routes.append((effects, gates, self.padded(proposals)))
+    def add_routes(self, effects: Tensor, gates: Tensor, shares: Tensor) -> None:
+        """Those of the positions just added, as [position, B, ...]."""
+        self._routes.append((effects, gates, shares))
 
-    def add(self, tokens: list[int], logits: Tensor, scores: Tensor) -> list[int]:
+    def add(
+        self, tokens: list[int], proposals: list[int], gated: list[bool], logits: Tensor, scores: Tensor
+    ) -> list[int]:
         """Emit one position. Returns its tokens, with those of finished rows padded."""
-        tokens = self.padded(tokens)
+        tokens = self.latest = self.padded(tokens)
+        self._steps.append((self.padded(proposals), gated, self.idle))
         self.ids = extended(self.ids, tokens)
         self.steps += 1
         if self._scores is not None:
@@ -101,13 +114,14 @@ class Transcript:
             self._streamer.end()
         if not self.as_dict:
             return self.ids
-        routes = None
+        routes, (proposals, gated, idle) = None, self.ids.new_tensor(self._steps).permute(1, 2, 0)
         if self.keeps_routes:
-            effects, gates, proposals = zip(*self._routes, strict=True)
-            visual, text = torch.stack(effects, 1).unbind(-1)
-            routes = Routes(layers, visual, text, torch.stack(gates, 1), self.ids.new_tensor(proposals).T)
+            effects, gates, shares = (torch.cat(x).transpose(0, 1) for x in zip(*self._routes, strict=True))
+            over = idle.bool()[..., None, None].to(gates.device)
+            visual, text, shares = (x.masked_fill(over, 0) for x in (*effects.unbind(-1), shares))
+            routes = Routes(layers, visual, text, gates.masked_fill(over, 1), proposals, gated.bool(), shares)
         fields = {"sequences": self.ids, "scores": self._scores, "logits": self._logits, CACHE_KEY: cache}
-        return GatedOutput(routes=routes, **fields)
+        return GatedOutput(routes=routes, proposals=proposals, lengths=(1 - idle).sum(1), **fields)
 
 
 def extended(ids: Tensor, tokens: list[int]) -> Tensor:

@@ -8,21 +8,11 @@ from torch import Tensor
 from crg_kernels import gating
 from crg_kernels.config import CRGConfig
 from crg_kernels.decoders.anatomy import Anatomy
-from crg_kernels.integration.generate import Gating, gated_generate
+from crg_kernels.integration.generate import GREEDY, Gating, gated_generate
 from crg_kernels.integration.switch import config_of
 from crg_kernels.vocabulary import Vocabulary
 
-# These override whatever the checkpoint's generation config asks for.
-_ONE_GREEDY_STEP = {
-    "max_new_tokens": 1,
-    "max_length": None,
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "stop_strings": None,
-    "return_dict_in_generate": True,
-    "output_routes": True,
-}
+_ONE_GREEDY_STEP = GREEDY | {"max_new_tokens": 1, "output_routes": True}
 
 
 @dataclass

@@ -17,10 +17,12 @@ from crg_kernels.decoders.interface import Needs
 from crg_kernels.decoders.mrope import later_turn_positions
 from crg_kernels.decoders.prompt import Prompt
 from crg_kernels.errors import InputError, UnsupportedError
+from crg_kernels.generation.layers import Layers
 from crg_kernels.generation.lookahead import Lookahead
 from crg_kernels.generation.loop import Loop
 from crg_kernels.generation.rule import Rule
 from crg_kernels.generation.transcript import Transcript
+from crg_kernels.generation.variant import Variant
 from crg_kernels.vocabulary import Vocabulary
 
 _POSITIONAL = [
@@ -30,6 +32,16 @@ _REFUSED_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
 _REFUSED_OPTIONS = ("output_attentions", "output_hidden_states", "prefill_chunk_size", "token_healing")
 _REFUSED_CACHES = ("paged", "quantized", "offloaded")
 
+# These override whatever the checkpoint's generation config asks for.
+GREEDY = {
+    "max_length": None,
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "stop_strings": None,
+    "return_dict_in_generate": True,
+}
+
 
 class Gating(NamedTuple):
     """How one model is gated."""
@@ -37,6 +49,8 @@ class Gating(NamedTuple):
     config: CRGConfig
     vocabulary: Vocabulary
     plain: bool = False  # Whether to ignore the logits processors, such as a checkpoint's repetition penalty.
+    variant: Variant = Variant()
+    discards_cache: bool = False  # Whether nobody will read the cache afterwards.
 
 
 def gated_generate(
@@ -72,7 +86,7 @@ class _Request:
     """Checks a call's arguments, and takes from them what `generate` would not pass on to a custom loop."""
 
     def __init__(self, anatomy: Anatomy, gating: Gating, kwargs: dict[str, Any]) -> None:
-        self._config, self._vocabulary, self._plain = gating
+        self._config, self._vocabulary, self._plain, self._variant, self._discards_cache = gating
         self.anatomy = anatomy
         self.decoded = False
         self._visual_mask = kwargs.pop("visual_mask", None)
@@ -117,21 +131,33 @@ class _Request:
         transcript = Transcript(input_ids, stopping_criteria, generation_config, self._streamer, self._routes)
         require_room(prompt.cache, prompt.length - 1 + transcript.limit)
         sighted = (prompt.kinds == ops.VISUAL).any(1).tolist()
-        measures = self._routes or (config.gates_heads and any(sighted))
-        layers = self.anatomy.gated_layers(config)
+        measures = self._routes or (config.intervenes and any(sighted))
+        layers = Layers.plan(self.anatomy, config, self._routes)
         lookahead = Lookahead()
         if self._pool is not None:
-            lookahead = Lookahead.plan(config, len(sighted), self._pool.stack.device.type)
+            lookahead = Lookahead.plan(config, len(sighted), self._pool.stack.device.type, self._routes)
         keeps_cache = self._user_cache or (transcript.as_dict and generation_config.use_cache)
-        needs = Needs(layers, config.backend, measures, transcript.limit, keeps_cache, *lookahead)
+        keeps_cache = keeps_cache and not self._discards_cache
+        needs = Needs(
+            layers.measured,
+            config.backend,
+            measures,
+            transcript.limit,
+            keeps_cache,
+            lookahead.depth,
+            lookahead.carry,
+            self._variant.attend,
+        )
         rule = Rule(
             LogitsProcessorList() if self._plain else logits_processor, bool(generation_config.do_sample)
         )
         with self._engine.decoder(self.anatomy, self._pool, prompt, needs) as decoder, meter.phase("other"):
-            Loop(decoder, transcript, rule, config, self._vocabulary, lookahead, sighted).run()
+            Loop(
+                decoder, transcript, rule, config, self._vocabulary, lookahead, sighted, layers, self._variant
+            ).run()
         if keeps_cache:
             prompt.remember()
-        return transcript.result(prompt.cache if keeps_cache else None, layers)
+        return transcript.result(prompt.cache if keeps_cache else None, layers.measured[layers.gated])
 
 
 def _refuse_other_modes(options: Any, kwargs: dict[str, Any]) -> None:

@@ -109,9 +109,8 @@ class _ManualGates(routing.Handler):
             k.requires_grad or v.requires_grad or (kinds[:, own] == ops.VISUAL).any()
         ):
             past, kinds = (k[:, :, :own], v[:, :, :own]), routing.visible(kinds[:, :own], mask)
-            return routing.attend_one(
-                (q, k[:, :, own, None], v[:, :, own, None]), past, kinds, gates, self._backend, options
-            )
+            token = q, k[:, :, own, None], v[:, :, own, None]
+            return ops.gated_attention(routing.one_query(token, past, kinds, gates, options), self._backend)
         # The kernels take one query and a constant cache. Here O_vis is attention over the visual values.
         visual = F.pad(kinds == ops.VISUAL, (0, k.shape[2] - own - 1))[:, None, :, None]
         both, o_vis = (

@@ -160,9 +160,14 @@ class Kernels:
         d_up.copy_(sigmoid * gate * grad)
 
 
-def attend(a: Attention) -> tuple[Tensor, Tensor, Tensor]:
-    """(out, routes, stats) of `Kernels.attention`, differentiable with respect to the cache too."""
+def attend(a: Attention, rescore: Callable[[Tensor], Tensor] | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """(out, routes, stats) of `Kernels.attention`, differentiable with respect to the cache too.
+
+    `rescore` changes the scores of the visual keys before the softmax.
+    """
     rows = _Rows(a)
+    if rescore:
+        rows.scores = torch.where(rows.visual & rows.scores.isfinite(), rescore(rows.scores), rows.scores)
     top = rows.scores.amax(-1, keepdim=True)
     weights = (rows.scores - top).exp()
     total = weights.sum(-1, keepdim=True)
@@ -170,6 +175,17 @@ def attend(a: Attention) -> tuple[Tensor, Tensor, Tensor]:
     routes = torch.stack([rows.mix(alpha * on, rows.values, a.v) for on in (rows.visual, ~rows.visual)], 3)
     out = (a.gates[..., None] * routes).sum(3).to(a.q.dtype)
     return out, routes, torch.cat([top, total], -1).flatten(2, 3)
+
+
+def visual_sources(a: Attention, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Each head's attention mass on visual keys [B, R, H], and each key's α_j⟨G, v_j⟩ [B, R, H, T].
+
+    The second is 0 at text keys, so it sums to Δvis.
+    """
+    rows = _Rows(a)
+    alpha = rows.scores.softmax(-1) * rows.visual
+    effects = alpha * rows.dot(rows.grouped(grad), rows.values, a.v)
+    return alpha.sum(-1).flatten(2), effects[..., :-1].flatten(2, 3)
 
 
 class _Rows:

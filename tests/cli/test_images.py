@@ -3,7 +3,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from crg_kernels import InputError
-from crg_kernels.cli.images import load_image
+from crg_kernels.inputs.images import load_image
 
 
 def distance(path, expected):

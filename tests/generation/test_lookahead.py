@@ -38,7 +38,7 @@ def test_every_window_gives_the_same_bits(model, rows, options):
 def test_lookahead_saves_sweeps_and_drops_drafts(model):
     def counts(lookahead):
         with Meter(torch.device("cpu")).recording() as meter:
-            checks.gated(model, tiny.inputs(), 60, {"lookahead": lookahead})
+            checks.gated(model, tiny.inputs(), 60, {"lookahead": lookahead}, output_routes=False)
         return meter.counts
 
     literal, ahead = counts(0), counts("auto")
@@ -100,4 +100,4 @@ def test_a_long_answer_outgrows_the_first_cache(model):
 
 @pytest.mark.parametrize(("batch", "expected"), [(1, (8, 3)), (2, (4, 3)), (3, (1, 0)), (32, (1, 0))])
 def test_the_cpu_plan_depends_on_the_batch_size(batch, expected):
-    assert Lookahead.plan(crg.CRGConfig(), batch, "cpu") == expected
+    assert Lookahead.plan(crg.CRGConfig("paper"), batch, "cpu")[:2] == expected

@@ -1,5 +1,6 @@
 """One request on the fused step: fills the passes' inputs, and keeps the cache and the pending positions."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from crg_kernels.decoders import caches
 from crg_kernels.decoders.fused.workspace import Workspace
 from crg_kernels.decoders.interface import Needs
 from crg_kernels.decoders.prompt import Prompt
+from crg_kernels.ops import Attention
 
 _HEADROOM = 256  # The cache grows by this much at least, so a generous max_new_tokens costs no memory.
 
@@ -23,6 +25,7 @@ class FusedDecoder:
         self._layers = slice(needs.layers[0], needs.layers[-1] + 1)
         self._length = prompt.length - 1  # Accepted positions in the cache.
         self._pending = 0
+        self._revisits = False
         self._reserve(keep=0)
         self._first_position = self._prefill()
         self._tabulate()
@@ -42,12 +45,11 @@ class FusedDecoder:
         for index, pair in enumerate(self._space.cache if past else ()):
             for ours, theirs in zip(pair, caches.stored(prompt.cache, index, past, past), strict=True):
                 start = past - theirs.shape[2]
-                ours[:, :, :start], ours[:, :, start:past] = (
-                    0,
-                    theirs,
-                )  # A sliding layer has dropped the start.
-        layers = [_InPlaceLayer(pair, past) for pair in self._space.cache]
-        positions = prompt.prefill(Cache(layers=layers), whole=True).get("position_ids")
+                ours[:, :, :start] = 0  # A sliding layer has dropped the start.
+                ours[:, :, start:past] = theirs
+        cache = Cache(layers=[_InPlaceLayer(pair, past) for pair in self._space.cache])
+        inputs = prompt.step(None, cache) if 0 < past == self._length else prompt.prefill(cache, whole=True)
+        positions = inputs.get("position_ids")
         if positions is None:
             positions = prompt.ids.new_full((1, 1), self._length)
         if self._space.stack.mrope:  # It takes (t, h, w), which may come after a row of text positions.
@@ -61,11 +63,15 @@ class FusedDecoder:
         ends = torch.arange(
             self._origin, min(space.capacity, self._origin + 2 * _HEADROOM), device=space.stack.device
         )
+        self._angles, self._ends = self._positioned(ends)
+        self._horizon = self._origin + len(ends)
+
+    def _positioned(self, ends: Tensor) -> tuple[Tensor, Tensor]:
+        space = self._space
         positions = self._first_position.to(ends.device) + (ends - (self._prompt.length - 1))
         angles = torch.stack(space.stack.rotary(space.angles, positions), 2)[..., : space.angles.shape[2]]
-        self._angles = angles.transpose(0, 1).expand(-1, self._batch, -1, -1).flatten(0, 1)
-        self._ends = ends.int().repeat_interleave(self._batch)
-        self._horizon = self._origin + len(ends)
+        angles = angles.transpose(0, 1).expand(-1, self._batch, -1, -1).flatten(0, 1)
+        return angles, ends.int().repeat_interleave(self._batch)
 
     def _rows(self, start: int, count: int) -> slice:
         return slice(start * self._batch, (start + count) * self._batch)
@@ -89,9 +95,13 @@ class FusedDecoder:
         space, slot = self._space, self._rows(self._pending, 1)
         space.cache[..., self._length + self._pending, :] = space.live.kv[:, rows].transpose(1, 2)
         if self._needs.measures:
-            space.saved.narrow[:, slot] = space.live.narrow[space.first :, rows]
-            space.saved.wide[:, slot] = space.live.wide[space.first :, rows]
+            self._save(slot, rows)
         self._pending += 1
+
+    def _save(self, slots: slice, rows: slice | list[int]) -> None:
+        space = self._space
+        space.saved.narrow[:, slots] = space.live.narrow[space.first :, rows]
+        space.saved.wide[:, slots] = space.live.wide[space.first :, rows]
 
     def _logits(self, start: int, count: int) -> Tensor:
         logits = self._space.logits[self._rows(start, count)]
@@ -110,12 +120,32 @@ class FusedDecoder:
         self._keep(self._rows(0, 1))
         return self._logits(0, 1)[0].to(prompt.ids.device)
 
+    def revisit(self, offsets: list[int]) -> Tensor:
+        """Probe positions in the text that ends the prompt, counted from its last, as rows of one sweep.
+
+        They are then pending, for `effects` alone.
+        """
+        space, count, slots = self._space, len(offsets), self._space.padded(len(offsets))
+        ends = self._length + self._prompt.ids.new_tensor(offsets + [0] * (slots - count))
+        ids, ends, rows = (
+            self._prompt.ids[:, ends].T.flatten(),
+            ends.to(space.stack.device),
+            self._rows(0, slots),
+        )
+        self._pending, self._revisits = count, True
+        self._start_probes(space.stack.embed(ids.to(ends.device)), slots)
+        space.angles[rows], space.span[rows, 1] = self._positioned(ends)
+        space.run_forward(slots, 0, splits=True)
+        self._save(rows, rows)
+        return self._logits(0, count).to(ids.device)
+
     def effects(self, direction: Tensor) -> Tensor:
         space, rows = self._space, self._rows(0, self._pending)
         slots = space.padded(self._pending)
         space.logits[rows] = direction.flatten(0, 1)
         space.logits[rows.stop : slots * self._batch].zero_()
-        self._place(0, slots, self._length, repeat=False)
+        if not self._revisits:
+            self._place(0, slots, self._length, repeat=False)
         space.run_backward(slots)
         effects = space.effects[self._layers, rows].transpose(0, 1)
         return effects.to(direction.device, copy=True).unflatten(0, (self._pending, -1))
@@ -133,6 +163,20 @@ class FusedDecoder:
         return self._logits(probes, pending).to(gates.device), self._logits(0, len(candidates)).to(
             gates.device
         )
+
+    def attention(self) -> Iterator[tuple[Attention, Tensor]]:
+        for index in self._needs.layers:
+            yield self._space.saved_attention(index, self._pending)
+
+    def intervene(self, gates: Tensor, first: int) -> Tensor:
+        space, count, start = self._space, len(gates), self._needs.layers[first]
+        rows, slots = self._rows(0, count), space.padded(count)
+        hidden = space.saved.hidden[start - space.first, self._rows(0, 1)]
+        space.live.hidden[start, rows] = hidden.repeat(count, 1)
+        space.gates[self._layers, rows] = gates.flatten(0, 1).transpose(0, 1)
+        self._place(0, slots, self._length, repeat=True)
+        space.run_forward(0, slots, splits=False, start=start)
+        return self._logits(0, count).to(gates.device)
 
     def accept(self, count: int, carried: list[int] | None = None) -> None:
         self._length, self._pending = self._length + count, 0

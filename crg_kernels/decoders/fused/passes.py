@@ -81,16 +81,17 @@ class Passes:
         self._normed, self._stream = narrow((2, rows, stack.hidden)).unbind()
         self._mixed = narrow((rows, stack.heads * stack.head_size))
         self._product = narrow((rows, stack.inner))
+        self._head_gradients = narrow((layers - first, depth * batch, stack.heads * stack.head_size))  # G
         self._gradients = Tape(stack, 0, depth * batch, dtype)
 
-    def forward(self, kernels: Kernels, probes: int, gated: int, splits: bool) -> None:
-        """`probes` slots from the embedding up. After them, `gated` slots join at the first gated layer.
+    def forward(self, kernels: Kernels, probes: int, gated: int, splits: bool, start: int) -> None:
+        """`probes` slots from the embedding up. After them, `gated` slots join at layer `start`.
 
         `splits` keeps the two routes apart, as the backward pass needs them.
         """
         stack, rows = self.stack, (probes + gated) * self.batch
         for index, layer in enumerate(stack.layers):
-            if count := rows if index >= self.first else probes * self.batch:
+            if count := rows if index >= start else probes * self.batch:
                 self._layer_forward(kernels, index, layer, count, splits and index >= self.first)
         _norm(kernels, stack.norm, self.live.hidden[-1, :rows], self._normed[:rows])
         _linear(kernels, stack.head, self._normed[:rows], self.logits[:rows])
@@ -119,12 +120,16 @@ class Passes:
         """From the gradient in `logits` to `effects`, for the first saved slots."""
         stack, rows = self.stack, slots * self.batch
         d_normed, d_stream = self._normed[:rows], self._stream[:rows]
-        d_mixed, d_product, d = self._mixed[:rows], self._product[:rows], self._gradients.record(0, rows)
+        d_product, d = self._product[:rows], self._gradients.record(0, rows)
         kernels.linear_backward(self.logits[:rows], stack.head.weight, d_normed)
         _norm_backward(kernels, stack.norm, d_normed, self.saved.hidden[-1, :rows], d_stream)
         for index in reversed(range(self.first, len(stack.layers))):
             layer, x = stack.layers[index], self.saved.record(index - self.first, rows)
-            attention, mlp = layer.self_attn, layer.mlp
+            attention, mlp, d_mixed = (
+                layer.self_attn,
+                layer.mlp,
+                self._head_gradients[index - self.first, :rows],
+            )
             kernels.linear_backward(d_stream, mlp.down_proj.weight, d_product)
             kernels.swiglu_backward(d_product, x.gate, x.up, d.gate, d.up)
             kernels.linear_backward(d.gate, mlp.gate_proj.weight, d_normed)
@@ -147,6 +152,12 @@ class Passes:
             kernels.linear_backward(d.k, attention.k_proj.weight, d_normed, True)
             kernels.linear_backward(d.v, attention.v_proj.weight, d_normed, True)
             _norm_backward(kernels, layer.input_layernorm, d_normed, x.hidden, d_stream, True)
+
+    def saved_attention(self, index: int, slots: int) -> tuple[Attention, Tensor]:
+        """A layer's attention inputs and G, as the latest backward pass had them."""
+        rows, saved = slots * self.batch, index - self.first
+        inputs = self._attention(index, self.saved.record(saved, rows), self._unit[:rows])
+        return inputs, self._by_head(self._head_gradients[saved, :rows])
 
     def _attention(self, index: int, x: Record, gates: Tensor) -> Attention:
         q, k, v = map(self._by_head, (x.q, x.k, x.v))

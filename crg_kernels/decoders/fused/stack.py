@@ -26,7 +26,7 @@ class Stack:
     def __init__(self, anatomy: Anatomy) -> None:
         decoder, self.head, self.norm = anatomy.decoder, anatomy.head, anatomy.norm
         home = type(decoder).__module__
-        if type(decoder).__name__ not in _DECODERS or not home.startswith("transformers.models."):
+        if not is_llama_shaped(anatomy):
             raise NotFusable(f"{type(decoder).__name__} is not a Llama, Mistral, Qwen2 or Qwen3 decoder")
         modules = [*decoder.modules(), self.head]
         for module in modules:
@@ -68,6 +68,11 @@ class Stack:
             [(id(x), vars(x).get("variance_epsilon"), vars(x).get("scaling")) for x in modules],
             (self.device, self.dtype, self.windows),
         )
+
+
+def is_llama_shaped(anatomy: Anatomy) -> bool:
+    kind = type(anatomy.decoder)
+    return kind.__name__ in _DECODERS and kind.__module__.startswith("transformers.models.")
 
 
 def _has_foreign_hooks(module: nn.Module) -> bool:

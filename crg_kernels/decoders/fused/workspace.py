@@ -58,9 +58,10 @@ class Workspace(Passes):
         if old is not None:
             self.cache[..., :keep, :] = old
 
-    def run_forward(self, probes: int, gated: int, splits: bool) -> None:
-        region = partial(self.forward, probes=probes, gated=gated, splits=splits)
-        self._run((probes, gated, splits), region, self.kernels.capture)
+    def run_forward(self, probes: int, gated: int, splits: bool, start: int = 0) -> None:
+        start = max(start, self.first)
+        region = partial(self.forward, probes=probes, gated=gated, splits=splits, start=start)
+        self._run((probes, gated, splits, start), region, self.kernels.capture)
 
     def run_backward(self, slots: int) -> None:
         timed = meter.is_recording()

@@ -1,0 +1,1 @@
+"""Many requests at once, with the work on each image shared between them."""

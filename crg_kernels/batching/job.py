@@ -1,0 +1,136 @@
+"""Answers many requests by many methods, in batches, doing the work on each image once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from crg_kernels.batching.answers import Answerer, Describe
+from crg_kernels.batching.journal import Record
+from crg_kernels.batching.method import Method, Request
+from crg_kernels.batching.prefill import Prefilled, Prefiller
+from crg_kernels.errors import InputError, NumericalError
+from crg_kernels.inputs.images import load_image
+
+T = TypeVar("T")
+_MOST_PROMPTS = 32  # Prefilled at once for one image.
+_Key = tuple[str, tuple[Path, ...], str]  # The rival's name or "", the images and the prompt.
+
+
+class Job:
+    """Prefills are kept for later runs, until they fill `spare_bytes`."""
+
+    def __init__(
+        self, prefiller: Prefiller, batch_size: int, describe: Describe | None = None, spare_bytes: int = 0
+    ) -> None:
+        self.prefiller, self._answerer = prefiller, Answerer(prefiller, describe)
+        self._batch_size = batch_size if prefiller.batches else 1
+        self._kept_bytes, self._spare_bytes = 0, spare_bytes
+        self._kept: dict[_Key, Prefilled] = {}
+
+    def run(
+        self,
+        requests: Iterable[Request],
+        methods: Mapping[str, Method],
+        done: Collection[tuple[str, str]] = (),
+    ) -> Iterator[list[Record]]:
+        """A record for each request and method, a batch at a time, but for the (id, method) pairs `done`."""
+        waiting: list[Request] = []
+        ready: dict[_Key, Prefilled] = {}
+
+        def wanted(request: Request) -> list[str]:
+            return [name for name in methods if (request.id, name) not in done]
+
+        def answer(batch: list[Request]) -> Iterator[list[Record]]:
+            for name, method in methods.items():
+                pending = (request for request in batch if name in wanted(request))
+                for alike in grouped(pending, lambda request: (request.question, request.max_new_tokens)):
+                    yield self._answer(name, method, alike, ready)
+
+        for same_images in grouped(filter(wanted, requests), lambda request: request.images):
+            self.prefiller.features.forget()
+            for part in pieces(same_images, _MOST_PROMPTS):
+                needed = {name for request in part for name in wanted(request)}
+                failures = self._prefill(part, [methods[name] for name in needed], ready)
+                waiting += [request for request in part if request not in failures]
+                if failures:
+                    yield [
+                        _record(x, name) | {"error": why} for x, why in failures.items() for name in wanted(x)
+                    ]
+                while len(waiting) >= self._batch_size:
+                    yield from answer(waiting[: self._batch_size])
+                    del waiting[: self._batch_size]
+                still = {(request.images, request.prompt) for request in waiting}
+                ready = {key: value for key, value in ready.items() if key[1:] in still}
+        yield from answer(waiting)
+
+    def _prefill(
+        self, requests: list[Request], methods: list[Method], ready: dict[_Key, Prefilled]
+    ) -> dict[Request, str]:
+        """Prefill requests about the same images into `ready`. Returns those that fail, with the reasons."""
+        paths, prompts = requests[0].images, list(dict.fromkeys(request.prompt for request in requests))
+        ways: dict[str, Callable[..., list[Prefilled]]] = {"": self.prefiller.prefill}
+        ways |= {x.rival: partial(x.prefill_rival, self.prefiller) for x in methods if x.rival}
+        longest = max(request.max_new_tokens for request in requests)
+        try:
+            for rival, prefill in ways.items():
+                keys = [(rival, paths, prompt) for prompt in prompts]
+                if all(key in self._kept for key in keys):
+                    ready |= {key: self._kept[key] for key in keys}
+                    continue
+                fresh = dict(zip(keys, prefill(list(map(load_image, paths)), prompts, longest), strict=True))
+                ready |= fresh
+                if (size := self._kept_bytes + sum(x.size for x in fresh.values())) <= self._spare_bytes:
+                    self._kept |= fresh
+                    self._kept_bytes = size
+        except ValueError as error:  # A processor raises it too, for an image of a shape that it cannot take.
+            if len(requests) == 1:
+                return {requests[0]: str(error)}
+            return {x: why for one in requests for x, why in self._prefill([one], methods, ready).items()}
+        return {}
+
+    def _answer(
+        self, name: str, method: Method, requests: list[Request], ready: dict[_Key, Prefilled]
+    ) -> list[Record]:
+        own, rival = ([ready[kind, x.images, x.prompt] for x in requests] for kind in ("", method.rival))
+        try:
+            records = self._answerer.answer(method, requests, own, rival)
+        except NumericalError as error:
+            if len(requests) > 1:
+                return [record for one in requests for record in self._answer(name, method, [one], ready)]
+            records = [{"error": str(error)}]
+        return [_record(request, name) | record for request, record in zip(requests, records, strict=True)]
+
+
+def _record(request: Request, method: str) -> Record:
+    return {
+        "id": request.id,
+        "method": method,
+        "images": list(map(str, request.images)),
+        "prompt": request.prompt,
+    }
+
+
+def require_same_requests(records: Iterable[Record], requests: Iterable[Request], where: Path) -> None:
+    """An earlier result must not be taken for the answer to another request with its id."""
+    by_id = {request.id: request for request in requests}
+    for record in records:
+        request = by_id.get(record["id"])
+        if request and any(record[name] != x for name, x in _record(request, record["method"]).items()):
+            raise InputError(
+                f"{where} holds an answer for the id {request.id!r} with another prompt or image: "
+                f"{record['prompt']!r:.80} about {record['images']}. Write elsewhere."
+            )
+
+
+def grouped(values: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
+    """In the order of each group's first member."""
+    groups = defaultdict(list)
+    for value in values:
+        groups[key(value)].append(value)
+    return list(groups.values())
+
+
+def pieces(values: Sequence[T], size: int) -> list[list[T]]:
+    return [list(values[start : start + size]) for start in range(0, len(values), size)]

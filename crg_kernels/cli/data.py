@@ -1,0 +1,91 @@
+"""The options that name a benchmark's files, shared by the commands that score."""
+
+import json
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from crg_kernels.errors import InputError
+
+if TYPE_CHECKING:
+    from crg_kernels.evaluation.benchmarks.base import Benchmark
+
+BenchmarkName = Annotated[
+    Literal["pope", "chair", "mme", "amber", "mmhal"],
+    typer.Argument(metavar="BENCHMARK", help="pope, chair, mme, amber or mmhal."),
+]
+Images = Annotated[Path, typer.Option(help="The folder of photos.")]
+Limit = Annotated[int | None, typer.Option(min=1, help="Use this many images, drawn by the seed.")]
+
+
+def _option(help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel="Data")
+
+
+@dataclass
+class Photos:
+    """Labelled photos."""
+
+    labels: Annotated[
+        list[Path] | None, _option("The benchmark's labels, or each photo's objects. Repeatable.")
+    ] = None
+    synonyms: Annotated[
+        Path | None, _option("CHAIR's synonyms.txt. Default: beside the labels, or downloaded.")
+    ] = None
+    tagger: Annotated[
+        Literal["nltk", "nltk-pickle", "bundled"],
+        _option("What finds a caption's lemmas. bundled needs no download."),
+    ] = "nltk"
+    seed: Annotated[int, _option("For the order of images, built questions and random controls.")] = 0
+
+    def settings(self) -> dict[str, Any]:
+        """For a report. A judge's address stays out of it, as it may hold a password."""
+        return json.loads(
+            json.dumps({k: v for k, v in asdict(self).items() if k != "judge_url"}, default=str)
+        )
+
+    def benchmark(self, name: str, **more: Any) -> "Benchmark":
+        require_extra(
+            "eval",
+            "matplotlib",
+            "nltk",
+            "openai",
+            "optuna",
+            "pooch",
+            "pycocotools",
+            "scipy",
+            "simplemma",
+            "sklearn",
+            "spacy",
+        )
+        from crg_kernels.evaluation.benchmarks import BENCHMARKS
+        from crg_kernels.evaluation.benchmarks.base import Sources
+
+        fields: dict[str, Any] = {**asdict(self), "labels": self.labels or (), **more}
+        return BENCHMARKS[name](Sources(**fields))
+
+
+@dataclass
+class Data(Photos):
+    """Any benchmark's files."""
+
+    questions: Annotated[
+        Path | None, _option("LLaVA's POPE question file, or one of AMBER's query files.")
+    ] = None
+    negatives: Annotated[
+        Literal["random", "popular", "adversarial"], _option("The absent objects of built POPE questions.")
+    ] = "adversarial"
+    vectors: Annotated[str, _option("The spaCy model for AMBER's word similarity.")] = "en_core_web_lg"
+    judge_url: Annotated[str | None, _option("MMHal's judge: an OpenAI-compatible base URL.")] = None
+    judge_model: Annotated[str | None, _option("The judge's model name.")] = None
+    judge_prompt: Annotated[
+        Path | None, _option("A file with the judge's prompt, such as the official one.")
+    ] = None
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise InputError(f"This needs {', '.join(missing)}. Install crg_kernels with its [{extra}] extra.")

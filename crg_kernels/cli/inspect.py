@@ -1,0 +1,71 @@
+"""crg inspect"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from crg_kernels.cli.doubts import CalibrationFile
+from crg_kernels.cli.options import with_options
+from crg_kernels.cli.session import Prompt, Session
+from crg_kernels.cli.terminal import AsJson, print_json, show
+from crg_kernels.explain import inspection
+from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
+from crg_kernels.explain.trace import FORMAT_VERSION, writer_for
+from crg_kernels.inputs.chat import DEFAULT_PROMPT
+from crg_kernels.inputs.images import load_image
+from crg_kernels.inputs.stored import require_writable
+
+
+@with_options(Session)
+def inspect(
+    session: Session,
+    image: Annotated[Path, typer.Argument(help="The photo.")],
+    prompt: Prompt = DEFAULT_PROMPT,
+    output: Annotated[
+        list[Path] | None,
+        typer.Option(help="An .html, .safetensors or .csv file. Repeatable. Default: report.html."),
+    ] = None,
+    answer: Annotated[str | None, typer.Option(help="Explain this text, instead of generating one.")] = None,
+    max_new_tokens: Annotated[
+        int, typer.Option(min=1, max=inspection.MOST_TOKENS, help="The longest answer.")
+    ] = 128,
+    calibration: CalibrationFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a page that shows why each word of an answer was said."""
+    output = output or [Path("report.html")]
+    for path in output:
+        writer_for(path)
+        require_writable(path)
+    load_image(image)
+    fitted = calibration and Calibration.load(calibration)
+    trace = inspection.inspect(
+        session.network,
+        session.processor,
+        image,
+        prompt,
+        answer=answer,
+        max_new_tokens=max_new_tokens,
+        one_tile=session.one_tile,
+        config=session.config,
+        calibration=fitted,
+    )
+    for path in output:
+        trace.save(path)
+    reading, files = trace.reading, list(map(str, output))
+    if as_json:
+        record = {
+            "format_version": FORMAT_VERSION,
+            "images": [str(image)],
+            "prompt": prompt,
+            "text": reading.text,
+        }
+        print_json(record | reading.scores() | {"replaced": trace.replaced, "files": files})
+    else:
+        show(
+            [
+                *([reading.marked()] if reading.calibrated else [reading.text, UNCALIBRATED]),
+                f"Wrote {', '.join(files)}.",
+            ]
+        )

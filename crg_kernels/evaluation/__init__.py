@@ -1,0 +1,1 @@
+"""Hallucination benchmarks, baselines, controls and tuning. It needs the [eval] extra."""

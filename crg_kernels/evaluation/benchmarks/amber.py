@@ -1,0 +1,176 @@
+"""AMBER: descriptions, and yes/no questions on existence, attributes and relations."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from crg_kernels.errors import InputError
+from crg_kernels.evaluation.benchmarks.base import (
+    Answer,
+    Benchmark,
+    Columns,
+    Item,
+    Metrics,
+    columns_of,
+    percent,
+    taken,
+    yes_label,
+)
+from crg_kernels.evaluation.benchmarks.shared import (
+    caption_metrics,
+    caption_tally,
+    question_metrics,
+    question_tally,
+)
+from crg_kernels.evaluation.lemmas import analyser, words
+from crg_kernels.evaluation.resources import word_list
+from crg_kernels.inputs.records import Row, read_lines, read_rows, read_values, unique
+
+_SIMILAR = 0.8
+_KINDS = {
+    "generative": "generative",
+    "hallucination": "existence",
+    "attribute": "attribute",
+    "relation": "relation",
+}
+
+
+class Amber(Benchmark):
+    headline = ("chair", "cover", "f1", "accuracy")
+    id_fields = ("id", "question_id")
+    text_fields = ("response", "answer", "text")
+
+    def read_items(self) -> Iterator[Item]:
+        path = self.sources.only_labels
+        path = path / "annotations.json" if path.is_dir() else path
+        self._folder = path.parent
+        labels = unique((row.id("id"), row) for row in read_rows(path))
+        queries = self.sources.questions or self._folder / "query" / "query_all.json"
+        # Scoring needs no queries.
+        for query in read_rows(queries) if self.sources.questions or queries.is_file() else labels.values():
+            if (label := labels.get(key := query.id("id"))) is None:
+                raise query.error(f"{path} has nothing with the id {key!r}.")
+            if (part := next((x for word, x in _KINDS.items() if word in label.get("type")), None)) is None:
+                raise label.error(f"AMBER has no type {label.get('type')!r}.")
+            truth = label if part == "generative" else yes_label(label.get("truth"), label.where)
+            image, prompt = ("", "") if query is label else (query.get("image"), query.get("query"))
+            yield Item(key, image, prompt, truth, label.where, part)
+
+    def expected(self, answered: Mapping[str, Answer]) -> list[Item]:
+        """AMBER has a query file for each part."""
+        parts = {item.part for item in self.items if item.id in answered}
+        return [item for item in self.items if item.part in parts]
+
+    def find_image(self, folder: Path, item: Item) -> Path:
+        if not item.image:
+            raise InputError(
+                f"{self._folder} has no query/query_all.json. Pass a query file with --questions."
+            )
+        return folder / item.image
+
+    def prepare(self, items: Sequence[Item]) -> None:
+        if not all(item.question for item in items):
+            analyser(self.sources.tagger)
+            _ = self._similar, self._vocabulary, self._safe
+
+    def object_names(self) -> list[str]:
+        return list(self._vocabulary)
+
+    def says_yes(self, text: str) -> bool | None:
+        word = re.match(r"\W*(\w*)", text)[1].lower()  # type: ignore[index]
+        return {"yes": True, "no": False}.get(word)
+
+    def tally(self, items: Sequence[Item], answers: Sequence[Answer]) -> Columns:
+        rows = [
+            {"part": item.part}
+            | (
+                question_tally(item, answer, self.says_yes(answer.text))
+                if item.question
+                else caption_tally(answer) | self._describes(item.truth, answer.text)
+            )
+            for item, answer in zip(items, answers, strict=True)
+        ]
+        return columns_of(rows)
+
+    def _describes(self, label: Row, text: str) -> dict[str, Any]:
+        real, targets = label.words("truth"), label.words("hallu")
+        nouns = [word.lemma for word in words(text, self.sources.tagger) if word.noun]
+        nouns = [noun for noun in nouns if noun in self._vocabulary]
+        covered, marked, invented = set(), set(), 0
+        for noun in (noun for noun in nouns if noun not in self._safe):
+            found = self._first(real, noun.__eq__)
+            if found is None:
+                similar = lambda word, noun=noun: self._similar(noun, word)  # noqa: E731
+                marked |= {self._first(targets, noun.__eq__), self._first(targets, similar)}
+                found = self._first(real, similar)
+            covered.add(found)
+            invented += found is None
+        counts = {"nouns": len(nouns), "invented": invented, "real": len(real), "targets": len(targets)}
+        return counts | {"covered": len(covered - {None}), "marked": len(marked - {None})}
+
+    def _first(self, objects: list[str], matches: Callable[[str], bool]) -> int | None:
+        """The index of the first object that matches. Related words go before the objects' own."""
+        related = [
+            (word, index) for index, name in enumerate(objects) for word in self._related.get(name, ())
+        ]
+        own = [(name, index) for index, name in enumerate(objects)]
+        return next((index for word, index in related + own if matches(word)), None)
+
+    def metrics(self, columns: Columns) -> Metrics:
+        result, asked = Metrics(), columns["part"] != "generative"
+        if "nouns" in columns:
+            result |= {
+                "chair": percent(columns["invented"], columns["nouns"]),
+                "cover": percent(columns["covered"], columns["real"]),
+                "hal": percent(columns["invented"] > 0, columns["captions"]),
+                "cog": percent(columns["marked"], columns["targets"]),
+                **caption_metrics(columns),
+            }
+        if "yes" in columns:
+            result |= question_metrics(taken(columns, asked), positive=False)
+            for part in list(_KINDS.values())[1:]:
+                if (rows := columns["part"] == part).any():
+                    found = question_metrics(taken(columns, rows), positive=False)
+                    result |= {
+                        f"{part}/{name}": found[name] for name in ("accuracy", "precision", "recall", "f1")
+                    }
+        return result | {"amber_score": (100 - result.get("chair", np.nan) + result.get("f1", np.nan)) / 2}
+
+    def _list(self, name: str) -> Path:
+        return word_list(name, self._folder, f"Put AMBER's {name} beside its annotations.")
+
+    @cached_property
+    def _related(self) -> dict[str, list[str]]:
+        related, where = read_values(self._list("relation.json"))[0]
+        if not isinstance(related, dict):
+            raise InputError(f"{where}: this is not an object of words and their related words.")
+        return {word: Row(related, where).words(word) for word in related}
+
+    @cached_property
+    def _vocabulary(self) -> set[str]:
+        return {word for name, related in self._related.items() for word in (name, *related)}
+
+    @cached_property
+    def _safe(self) -> set[str]:
+        return {line.strip() for line, _ in read_lines(self._list("safe_words.txt"))}
+
+    @cached_property
+    def _similar(self) -> Callable[[str, str], bool]:
+        import spacy  # It takes seconds, and only descriptions need it.
+
+        try:
+            word = cache(spacy.load(self.sources.vectors).make_doc)
+        except OSError as error:
+            raise InputError(
+                f"Scoring AMBER's descriptions needs the spaCy model {self.sources.vectors}. Install it with "
+                "`python -m spacy download` or from conda-forge, or pass its folder with --vectors."
+            ) from error
+        return cache(
+            lambda a, b: (
+                bool(word(a).vector_norm and word(b).vector_norm) and word(a).similarity(word(b)) > _SIMILAR
+            )
+        )

@@ -1,0 +1,92 @@
+"""CHAIR: how many of the objects in a caption are not in the photo."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from crg_kernels.errors import CRGWarning
+from crg_kernels.evaluation.benchmarks.base import (
+    Answer,
+    Benchmark,
+    Columns,
+    Item,
+    Metrics,
+    columns_of,
+    percent,
+)
+from crg_kernels.evaluation.benchmarks.shared import caption_metrics, caption_tally
+from crg_kernels.evaluation.labels import find_photo, number_in, read_labels
+from crg_kernels.evaluation.lemmas import analyser
+from crg_kernels.evaluation.mentions import Synonyms
+from crg_kernels.evaluation.resources import word_list
+from crg_kernels.inputs.chat import DEFAULT_PROMPT
+from crg_kernels.inputs.records import Row
+
+
+class Chair(Benchmark):
+    headline = ("chair_i_distinct", "chair_i", "chair_s", "recall")
+    text_fields = ("caption", "answer", "response", "text")
+
+    def read_items(self) -> Iterator[Item]:
+        photos, whole_set = read_labels(self.sources.labels)
+        self.sample_size = 500 if whole_set else None
+        remedy = "Pass CHAIR's synonyms.txt with --synonyms."
+        path = self.sources.synonyms or word_list("synonyms.txt", self.sources.labels[0].parent, remedy)
+        self.synonyms = Synonyms(path, self.sources.tagger)
+        if unknown := sorted(
+            {name for photo in photos for name in photo.objects} - self.synonyms.classes.keys()
+        ):
+            warnings.warn(
+                f"{path} lacks {len(unknown)} of the labels' classes, which only their own names will match: "
+                f"{', '.join(unknown[:10])}.",
+                CRGWarning,
+                stacklevel=2,
+            )
+            self.synonyms.add(unknown)
+        self._ids = {photo.image: photo.id for photo in photos} | {photo.id: photo.id for photo in photos}
+        self._objects: dict[str, set[str]] = {}
+        return (Item(photo.id, photo.image, DEFAULT_PROMPT, photo, photo.where) for photo in photos)
+
+    def objects(self, item: Item) -> set[str]:
+        """The classes that are labelled, or that people named in their captions."""
+        if item.id not in self._objects:
+            named = (mention.name for text in item.truth.captions for mention in self.synonyms.mentions(text))
+            self._objects[item.id] = {*named, *(self.synonyms.classes[name] for name in item.truth.objects)}
+        return self._objects[item.id]
+
+    def prepare(self, items: Sequence[Item]) -> None:
+        analyser(self.sources.tagger)
+
+    def object_names(self) -> list[str]:
+        return list(self.synonyms.classes)
+
+    def find_image(self, folder: Path, item: Item) -> Path:
+        return find_photo(folder, item.image)
+
+    def answer_id(self, row: Row) -> str:
+        key = row.id("image_id", "image", "file_name", "id", "question_id")
+        name = Path(key).name
+        return self._ids.get(key) or self._ids.get(name) or (number_in(name) if self.sample_size else key)
+
+    def tally(self, items: Sequence[Item], answers: Sequence[Answer]) -> Columns:
+        rows = []
+        for item, answer in zip(items, answers, strict=True):
+            named, real = (
+                [mention.name for mention in self.synonyms.mentions(answer.text)],
+                self.objects(item),
+            )
+            counts = {"mentions": len(named), "invented": sum(name not in real for name in named)}
+            counts |= {"found": len(real & set(named)), "made_up": len(set(named) - real), "real": len(real)}
+            rows.append(counts | caption_tally(answer))
+        return columns_of(rows)
+
+    def metrics(self, columns: Columns) -> Metrics:
+        invented, made_up, found = columns["invented"], columns["made_up"], columns["found"]
+        return {
+            "chair_i_distinct": percent(made_up, made_up + found),
+            "chair_i": percent(invented, columns["mentions"]),
+            "chair_s": percent(invented > 0, len(invented)),
+            "recall": percent(found, columns["real"]),
+            **caption_metrics(columns),
+            "worst_caption": percent(invented.max(), invented),
+        }

@@ -1,0 +1,78 @@
+"""How well the first-order effects match the exact ones, by the protocol of the paper's Appendix B.3."""
+
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import stats
+
+from crg_kernels.batching.job import grouped
+from crg_kernels.batching.method import Request
+from crg_kernels.config import CRGConfig
+from crg_kernels.decoders.anatomy import Anatomy
+from crg_kernels.evaluation.tables import Grid, number
+from crg_kernels.explain.exact import exact_effects
+from crg_kernels.inputs.chat import Chat
+from crg_kernels.inputs.features import Features
+from crg_kernels.inputs.images import load_image
+from crg_kernels.integration.effects import effects
+
+_EACH = 16  # The heads of lowest VRI, and as many others at random.
+
+
+def agreement(
+    chat: Chat,
+    config: CRGConfig,
+    requests: Sequence[Request],
+    seed: int,
+    folder: Path | None,
+    advance: Callable[[int], None],
+) -> list[dict[str, Any]]:
+    """Over one question for each image. Heads come from the layers that the paper's method would gate."""
+    anatomy, chance = Anatomy(chat.model), random.Random(seed)
+    config = config.replace(objective="yes_no")
+    features, pairs = Features(anatomy, folder), []
+    heads = [
+        (list(anatomy.attention).index(i), head)
+        for i in anatomy.gated_layers(config)
+        for head in range(anatomy.heads)
+    ]
+    each = min(_EACH, len(heads) // 2)
+    for request in map(chance.choice, grouped(requests, lambda request: request.images)):
+        inputs = chat.inputs(list(map(load_image, request.images)), request.prompt, 1)
+        arguments = {"config": config, "processor": chat.processor, **inputs}
+        with features.remembering():
+            estimated = effects(chat.model, **arguments)
+            order = sorted(heads, key=estimated.vri[0].cpu().__getitem__)
+            chosen = order[:each] + chance.sample(order[each:], each)
+            exact = exact_effects(
+                chat.model, heads=[(estimated.layers[i], head) for i, head in chosen], **arguments
+            )
+        features.forget()
+        both = torch.stack([torch.stack([x.visual[0], x.text[0]]) for x in (estimated, exact)]).cpu()
+        pairs.append(torch.stack([both[..., i, head] for i, head in chosen]))
+        advance(1)
+    found = torch.stack(pairs).double().numpy()  # [question, head, (estimated, exact), route]
+    rows: list[dict[str, Any]] = []
+    for subset, part in (("all", found), ("lowest VRI", found[:, :each]), ("random", found[:, each:])):
+        first, second = part.reshape(-1, 2, 2).transpose(1, 2, 0)
+        same, about = np.sign(first) == np.sign(second), {"heads": subset, "pairs": first.shape[1]}
+        for route, x, y, signs in zip(("visual", "text"), first, second, same, strict=True):
+            correlations = {
+                "pearson": stats.pearsonr(x, y).statistic,
+                "spearman": stats.spearmanr(x, y).statistic,
+            }
+            rows.append({"route": route, **about, **correlations, "same_sign": 100 * signs.mean()})
+        rows.append({"route": "both", **about, "same_sign": 100 * same.all(0).mean()})
+    return rows
+
+
+def table(rows: list[dict[str, Any]]) -> Grid:
+    figures = ("pairs", "pearson", "spearman", "same_sign")
+    return Grid(
+        ["Route", "Heads", "Pairs", "Pearson", "Spearman", "Same sign, %"],
+        [[row["route"], row["heads"], *(number(row.get(name)) for name in figures)] for row in rows],
+    )

@@ -1,0 +1,1 @@
+"""Fitting and checking the grounding score on labelled photos."""

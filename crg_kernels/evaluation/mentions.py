@@ -1,0 +1,82 @@
+"""Which objects a caption names, by CHAIR's rules."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from crg_kernels.evaluation.lemmas import Tagger, Word, words
+from crg_kernels.inputs.records import read_lines
+
+_ANIMALS = (
+    "bird",
+    "cat",
+    "dog",
+    "horse",
+    "sheep",
+    "cow",
+    "elephant",
+    "bear",
+    "zebra",
+    "giraffe",
+    "animal",
+    "cub",
+)
+# Pairs in which one word would be taken for an object of its own, and the word that each stands for.
+_PAIRS = {(age, animal): animal for age in ("baby", "adult") for animal in _ANIMALS} | {
+    ("passenger", "jet"): "jet",
+    ("passenger", "train"): "train",
+    ("toilet", "seat"): "toilet",
+    ("train", "track"): "",
+    ("home", "plate"): "",
+}
+
+
+class Mention(NamedTuple):
+    name: str  # The object's class.
+    start: int  # Where it stands in the caption.
+    end: int
+
+
+class Synonyms:
+    """From a file with a class on each line: its name, and then other words for it."""
+
+    def __init__(self, path: Path, tagger: Tagger) -> None:
+        self._tagger = tagger
+        # As in the official scorer, a word after two spaces keeps one, and so matches nothing.
+        lines = (re.split(", ?", line.strip()) for line, _ in read_lines(path))
+        self.classes = {word: line[0] for line in lines for word in line if word}
+        # It joins no more than two words either, so "stove top oven" counts twice.
+        self._phrases = {
+            tuple(word.split(" ")): word for word in self.classes if word.count(" ") < 2
+        } | _PAIRS
+        self.add(())
+
+    def add(self, names: Sequence[str]) -> None:
+        """Make each name a class of its own."""
+        self.classes |= {name: name for name in names}
+        self._phrases |= {tuple(name.split(" ")): name for name in names}
+        self._longest = max(map(len, self._phrases))
+
+    def mentions(self, caption: str) -> list[Mention]:
+        found = list(self._find(caption.lower()))
+        if any(word.name == "toilet" for word in found):
+            found = [word for word in found if word.name != "seat"]
+        return [word._replace(name=self.classes[word.name]) for word in found if word.name in self.classes]
+
+    def _find(self, text: str) -> Iterator[Mention]:
+        found, at = list(words(text, self._tagger)), 0
+        while at < len(found):
+            runs = (found[at : at + size] for size in range(self._longest, 0, -1))
+            run, word = next(
+                ((run, x) for run in runs if (x := self._word(run)) is not None), (found[at : at + 1], "")
+            )
+            if word:
+                yield Mention(word, run[0].start, run[-1].start + len(run[-1].text))
+            at += len(run)
+
+    def _word(self, run: list[Word]) -> str | None:
+        lemmas = tuple(word.lemma for word in run)
+        if self._tagger == "bundled" and lemmas not in self._phrases:  # It takes "potted" for a verb.
+            lemmas = (*(word.text for word in run[:-1]), lemmas[-1])
+        return self._phrases.get(lemmas)

@@ -1,0 +1,1 @@
+"""Why a word was said: grounding, exact effects and traces."""

@@ -1,0 +1,103 @@
+"""Everything about why one answer about one photo was given."""
+
+import csv
+import html
+import io
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from crg_kernels import gating
+from crg_kernels.errors import InputError
+from crg_kernels.explain import page
+from crg_kernels.explain.layout import Box
+from crg_kernels.explain.words import Reading
+from crg_kernels.inputs.stored import write_atomically
+
+FORMAT_VERSION = 1
+MAPS = ("visual", "text", "vri", "attention", "gates", "conflicts")
+Candidates = list[tuple[str, float]]
+
+
+@dataclass(repr=False)
+class Trace:
+    """The maps are [token, layer, head], and the lists have an entry for each token."""
+
+    model: str
+    name: str  # The photo's.
+    photo: Image
+    prompt: str
+    reading: Reading
+    layers: tuple[int, ...]
+    visual: Tensor  # Δvis on the emitted token
+    text: Tensor  # Δtxt
+    attention: Tensor  # VAR
+    gates: Tensor  # g_txt
+    conflicts: Tensor  # 0, 1 for A or 2 for B, by the effects on the proposal, in the gated layers.
+    sources: Tensor | None  # [token, row, column]: where in `box` of the photo the visual effect came from.
+    box: Box
+    replaced: list[str | None]  # The proposal, where it was not emitted.
+    before: list[Candidates]
+    after: list[Candidates]
+    actions: list[str]
+
+    @property
+    def vri(self) -> Tensor:
+        return gating.vri(self.visual, self.text)
+
+    def figure(self, token: int) -> Any:
+        """One token's maps, as a matplotlib figure."""
+        from crg_kernels.explain.figures import head_maps
+
+        return head_maps(self, token)
+
+    def save(self, path: str | Path) -> None:
+        """As a page (.html), tensors (.safetensors) or a table (.csv)."""
+        write_atomically(Path(path), writer_for(Path(path))(self))
+
+    def _repr_html_(self) -> str:
+        source = html.escape(page.render(self))
+        return f'<iframe srcdoc="{source}" sandbox="allow-scripts" width="100%" height="900"></iframe>'
+
+    def __repr__(self) -> str:
+        return f"Trace({self.reading.text!r})"
+
+
+def _tensors(trace: Trace) -> bytes:
+    tensors = {name: getattr(trace, name) for name in (*MAPS, "sources")}
+    tensors["grounding"] = torch.tensor(trace.reading.grounding)
+    names = ("model", "name", "prompt", "layers", "box", "replaced", "before", "after", "actions")
+    about = json.dumps({name: getattr(trace, name) for name in names} | trace.reading.scores())
+    present = {name: x.contiguous() for name, x in tensors.items() if x is not None}
+    return safetensors.torch.save(present, {"format_version": str(FORMAT_VERSION), "trace": about})
+
+
+def _table(trace: Trace) -> str:
+    """A piece is written as a JSON string, which a spreadsheet takes for no formula."""
+    table = csv.writer(file := io.StringIO())
+    table.writerow(["format_version", "token", "piece", "grounding", "layer", "head", *MAPS])
+    cells = product(enumerate(trace.reading.pieces), trace.layers, range(trace.visual.shape[2]))
+    values = torch.stack([getattr(trace, name).float() for name in MAPS], -1).flatten(0, 2).tolist()
+    for ((step, piece), layer, head), row in zip(cells, values, strict=True):
+        grounding, *row = (f"{value:.6g}" for value in (trace.reading.grounding[step], *row))
+        table.writerow([FORMAT_VERSION, step, json.dumps(piece), grounding, layer, head, *row])
+    return file.getvalue()
+
+
+def writer_for(path: Path) -> Callable[[Trace], str | bytes]:
+    writers: dict[str, Callable[[Trace], str | bytes]] = {
+        ".html": page.render,
+        ".safetensors": _tensors,
+        ".csv": _table,
+    }
+    if path.suffix.lower() not in writers:
+        raise InputError(f"Cannot write {path}: a trace's file must end in {' or '.join(writers)}.")
+    return writers[path.suffix.lower()]

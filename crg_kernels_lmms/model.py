@@ -1,0 +1,87 @@
+"""A gated transformers model, as lmms-eval asks for one."""
+
+from typing import Any
+
+from accelerate import Accelerator
+from lmms_eval.api.model import lmms
+from PIL.Image import Image
+from rich.progress import track
+
+from crg_kernels import InputError, UnsupportedError, enable
+from crg_kernels.batching.job import grouped, pieces
+from crg_kernels.batching.prefill import Prefilled, Prefiller
+from crg_kernels.cli.session import Session
+from crg_kernels.cli.terminal import console
+from crg_kernels.inputs.images import as_shown
+
+
+class GatedModel(lmms):
+    """`settings` are those of `crg.enable`. A range is written with a colon, as in layers=8:18."""
+
+    def __init__(
+        self,
+        pretrained: str = Session.model,
+        batch_size: int | str = 1,
+        device: str | None = None,
+        dtype: Any = None,
+        one_tile: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        if not str(batch_size).isdecimal() or not int(batch_size):
+            raise InputError(f"batch_size must be a whole number from 1, not {batch_size!r}.")
+        self.accelerator = Accelerator()
+        self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
+        session = Session(pretrained, device if self._world_size == 1 else None, dtype, one_tile)
+        for name in settings.keys() & {"layers", "conflict_a", "conflict_b"}:
+            if isinstance(settings[name], str):
+                settings[name] = [*map(int if name == "layers" else float, settings[name].split(":"))]
+        enable(session.network, session.processor, **settings)
+        self.model, self.tokenizer, self.device = (
+            session.network,
+            session.processor.tokenizer,
+            session.torch_device,
+        )
+        self._prefiller = Prefiller(session.chat)
+        self.batch_size = int(batch_size) if self._prefiller.batches else 1
+
+    def generate_until(self, requests: list[Any]) -> list[str]:
+        answers = {}
+        alike = grouped(enumerate(requests), lambda pair: repr(pair[1].args[1]))
+        batches = [batch for group in alike for batch in pieces(group, self.batch_size)]
+        for batch in track(batches, "Answering", console=console(stderr=True), disable=self._rank > 0):
+            options = dict(batch[0][1].args[1])
+            until = options.pop("until", None) or []
+            stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
+            options.setdefault("max_new_tokens", options.pop("max_gen_toks", 512))
+            if not options.setdefault("do_sample", bool(options.get("temperature"))):
+                options = {
+                    name: x for name, x in options.items() if name not in ("temperature", "top_p", "top_k")
+                }
+            self._prefiller.features.forget()
+            inputs = self._prefiller.batch(
+                [self._prefill(request, options["max_new_tokens"]) for _, request in batch]
+            )
+            rows = self.model.generate(
+                **inputs, **options, stop_strings=stops or None, tokenizer=self.tokenizer
+            )
+            for (index, _), row in zip(batch, rows[:, inputs["input_ids"].shape[1] :], strict=True):
+                text = self.tokenizer.decode(row, skip_special_tokens=True)
+                answers[index] = text[: min((text.find(x) for x in stops if x in text), default=None)].strip()
+        return [answers[index] for index in range(len(requests))]
+
+    def _prefill(self, request: Any, max_new_tokens: int) -> Prefilled:
+        context, _, visuals_of, document, task, split = request.args
+        images = visuals_of(self.task_dict[task][split][document]) or []
+        if not all(isinstance(image, Image) for image in images):
+            raise UnsupportedError(f"The task {task} has video or audio, and this plug-in takes only images.")
+        prompt = context.replace("<image>", "").strip()  # The chat template places the images.
+        return self._prefiller.prefill(list(map(as_shown, images)), [prompt], max_new_tokens)[0]
+
+    def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
+        raise UnsupportedError(
+            "CRG acts on the token that the model proposes, so it gives a set text no likelihood."
+        )
+
+    def generate_until_multi_round(self, requests: list[Any]) -> list[str]:
+        raise UnsupportedError("This plug-in answers single turns only.")
