@@ -28,7 +28,7 @@ _CHOICES = {
 }
 _TRIGGERS = ("all", "first", "content")
 PRESET_VERSION = 1
-DEFAULT_CONTRAST = 2.0
+DEFAULT_CONTRAST, DEFAULT_EVIDENCE = 3.0, 0.75
 _UNSET: Any = ...
 # The settings of the paper's head gating, and its values. Giving any of them chooses that method.
 _HEAD_GATING = {
@@ -40,7 +40,7 @@ _HEAD_GATING = {
     "objective": "token",
     "trigger": "all",
 }
-_METHOD = ("layers", "contrast", *_HEAD_GATING)  # With the preset, these decide the answers.
+_METHOD = ("layers", "contrast", "evidence", *_HEAD_GATING)  # With the preset, these decide the answers.
 
 
 @dataclass(frozen=True)
@@ -60,17 +60,20 @@ class CRGConfig:
     lookahead: Literal["auto"] | int = "auto"
     decoder: Literal["auto", "fused", "general"] = "auto"
     contrast: float = _UNSET  # The strength of route contrast, which runs instead of head gating unless 0.
+    evidence: float = _UNSET  # The nats that a content word must owe to the visual routes, or be demoted.
 
     def __post_init__(self) -> None:
         if _is_file(self.preset):
             values = _read_preset(Path(str(self.preset))).method
         else:
-            values = {"layers": None, "contrast": 0.0 if self.preset else DEFAULT_CONTRAST, **_HEAD_GATING}
+            contrast = 0.0 if self.preset else DEFAULT_CONTRAST
+            values = {"layers": None, "contrast": contrast, "evidence": DEFAULT_EVIDENCE, **_HEAD_GATING}
         given = {name: value for name in _METHOD if (value := getattr(self, name)) is not _UNSET}
         for name, value in (values | _choosing(given)).items():
             object.__setattr__(self, name, value)
         self._require("preset", self.preset in (None, "paper"), "None, 'paper' or a file from crg tune")
-        self._require("contrast", _within(self.contrast, Real, 0, 100), "a number from 0 to 100")
+        for name in ("contrast", "evidence"):
+            self._require(name, _within(getattr(self, name), Real, 0, 100), "a number from 0 to 100")
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {choices}")
         self._require("max_heads", _within(self.max_heads, Integral, 0, 2**31 - 1), "a whole number from 0")

@@ -75,9 +75,14 @@ def plausible(scores: Tensor, share: float = PLAUSIBLE) -> Tensor:
     return scores >= scores.amax(-1, keepdim=True) + math.log(share)
 
 
-def contrasted(logits: Tensor, blind: Tensor, strength: float) -> Tensor:
-    """The plausible tokens share their probability anew, by how much each loses in the `blind` logits."""
+def contrasted(logits: Tensor, blind: Tensor, content: Tensor, repeats: Tensor, config: CRGConfig) -> Tensor:
+    """Route contrast on one position's logits [V], given those with the visual routes off.
+
+    `content` and `repeats` mark the tokens that open a content word, and that would repeat a pair of tokens.
+    """
+    evidence = logits.log_softmax(-1) - blind.log_softmax(-1)
+    loss = config.contrast * (config.evidence - evidence).clamp(min=0) * content
+    loss = loss.maximum(loss.gather(-1, logits.argmax(-1, keepdim=True)) * repeats)
     others = ~plausible(logits)
-    scores = (logits + strength * (logits - blind)).masked_fill(others, -torch.inf)
-    mass = logits.masked_fill(others, -torch.inf).logsumexp(-1, keepdim=True)
-    return torch.where(others, logits, scores.log_softmax(-1) + mass)
+    kept = logits.masked_fill(others, -torch.inf)
+    return torch.where(others, logits, (kept - loss).log_softmax(-1) + kept.logsumexp(-1, keepdim=True))

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -92,20 +93,26 @@ def choose_gates(visual: list[list[float]], text: list[list[float]], config: CRG
     return gates
 
 
-def _wants_contrast(logits: Tensor, ids: list[int], vocabulary: Vocabulary) -> bool:
-    """Whether one sequence's likeliest token opens a new content word, and has a plausible rival."""
-    (first, second), (token, _) = (x.tolist() for x in logits.softmax(-1).topk(2))
-    is_new = vocabulary.word(token) not in map(vocabulary.word, ids)
-    return second >= 0.1 * first and vocabulary.opens_content(token) and is_new
-
-
-def route_contrast(logits: Tensor, blind: Tensor, strength: float) -> Tensor:
-    """One sequence's logits, given those with the visual routes off."""
+def route_contrast(
+    logits: Tensor, blind: Tensor, ids: list[int], vocabulary: Vocabulary, config: CRGConfig
+) -> Tensor:
+    """One sequence's logits after its tokens `ids`, given those with the visual routes off."""
     p, p_blind = logits.double().softmax(-1), blind.double().softmax(-1)
-    plausible = p >= 0.1 * p.max()
-    weights = p * (p / p_blind) ** strength
-    changed = weights / weights[plausible].sum() * p[plausible].sum()
-    return torch.where(plausible, logits + (changed / p).log().to(logits), logits)
+    best, pairs = int(p.argmax()), set(pairwise(ids))
+    rivals = (p >= 0.1 * p[best]).nonzero()[:, 0].tolist()
+    is_new = vocabulary.opens_content(best) and vocabulary.word(best) not in map(vocabulary.word, ids)
+    if len(rivals) == 1 or not is_new:
+        return logits
+
+    def loss(token: int) -> float:
+        shortfall = config.evidence - float((p[token] / p_blind[token]).log())
+        return config.contrast * max(shortfall, 0) if vocabulary.opens_content(token) else 0
+
+    losses = [max(loss(token), loss(best) if (ids[-1], token) in pairs else 0) for token in rivals]
+    changed = (p[rivals].log() - p.new_tensor(losses)).log_softmax(0) + p[rivals].sum().log()
+    logits = logits.clone()
+    logits[rivals] += (changed - p[rivals].log()).to(logits)
+    return logits
 
 
 def _fork(cache: Any) -> Any:
@@ -204,9 +211,10 @@ def generate(
             # Emit from a gated forward, and keep the probe's ungated cache.
             if config.contrast:
                 logits, blind = logits.detach(), forward(_fork(cache), gates * gates.new_tensor([0, 1]))
-                for row in range(len(ids)):
-                    if visual[row].any() and _wants_contrast(logits[row], ids[row].tolist(), vocabulary):
-                        logits[row] = route_contrast(logits[row], blind[row], config.contrast)
+                for row in visual.any(1).nonzero()[:, 0].tolist():
+                    logits[row] = route_contrast(
+                        logits[row], blind[row], ids[row].tolist(), vocabulary, config
+                    )
             else:
                 logits = forward(_fork(cache), gates)
             token = on_token(choose(ids, logits))

@@ -6,6 +6,7 @@ from functools import lru_cache
 from os.path import commonprefix
 from typing import Any
 
+import torch
 from transformers import AutoProcessor, AutoTokenizer
 
 from crg_kernels.config import CRGConfig
@@ -36,6 +37,7 @@ class Vocabulary:
         reads_words = config.gates_heads and (config.spares_answers or config.trigger not in ("all", "first"))
         self._tokenizer: Any = None
         self._pieces: dict[int, str] = {}
+        self._masks: dict[torch.device, torch.Tensor] = {}
         if not reads_words and not config.contrast and config.objective != "yes_no":
             return
         if processor is None:
@@ -78,7 +80,13 @@ class Vocabulary:
 
     def opens_content(self, token: int) -> bool:
         """Whether the token is a space and then Latin letters, which are no function word."""
-        return bool(_OPENING.fullmatch(self._piece(token))) and self.word(token) not in FUNCTION_WORDS
+        return _opens_content(self._piece(token))
+
+    def content_mask(self, size: int, device: torch.device) -> torch.Tensor:
+        """`opens_content` for each of the model's `size` logits."""
+        if device not in self._masks:
+            self._masks[device] = _content_mask(self._tokenizer, size).to(device)
+        return self._masks[device]
 
     def _piece(self, token: int) -> str:
         if token not in self._pieces:
@@ -97,6 +105,17 @@ class Vocabulary:
 
     def _whole_words(self, words: Iterable[str]) -> frozenset[int]:
         return frozenset(ids[-1] for word, ids in self._spellings(words) if self._text(ids[-1]) == word)
+
+
+def _opens_content(piece: str) -> bool:
+    return bool(_OPENING.fullmatch(piece)) and piece[1:].lower() not in FUNCTION_WORDS
+
+
+@lru_cache(maxsize=4)
+def _content_mask(tokenizer: Any, size: int) -> torch.Tensor:
+    pieces = tokenizer.convert_ids_to_tokens(list(range(min(size, len(tokenizer)))))
+    mask = [_opens_content(piece or "") for piece in pieces]
+    return torch.tensor(mask + [False] * (size - len(mask)), device="cpu")
 
 
 def answer_tokens(processor: Any, answer: str) -> list[int]:

@@ -48,6 +48,7 @@ class Session:
         str | None, _setting("Gate exactly as the paper does, or as crg tune found.", "paper|FILE")
     ] = None
     contrast: Annotated[float | None, _setting("The strength of route contrast, the default method.")] = None
+    evidence: Annotated[float | None, _setting("The nats that a word must owe to the image.")] = None
     layers: Annotated[tuple[int, int] | None, _setting("0-based, both included.", "FIRST LAST")] = None
     max_heads: Annotated[int | None, _setting("The most heads gated for each kind of conflict (k).")] = None
     gamma: Annotated[float | None, _setting("The exponent of the gate schedule.")] = None

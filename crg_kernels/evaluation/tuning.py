@@ -44,7 +44,11 @@ def search(
 def _suggest(trial: optuna.Trial, layers: int, heads: int) -> dict[str, Any]:
     first = int(layers * trial.suggest_float("first", 0.125, 0.75, step=0.125))
     if trial.suggest_categorical("method", ["contrast", "heads"]) == "contrast":
-        return {"contrast": trial.suggest_float("contrast", 0.5, 5, step=0.5), "layers": (first, layers - 1)}
+        return {
+            "contrast": trial.suggest_float("contrast", 0.5, 5, step=0.5),
+            "evidence": trial.suggest_float("evidence", 0.25, 2, step=0.25),
+            "layers": (first, layers - 1),
+        }
     last = first + int((layers - 1 - first) * trial.suggest_float("span", 0.25, 1, step=0.25))
     off = trial.suggest_categorical("off", ["", "conflict_a", "conflict_b"])
     return ({off: None} if off else {}) | {

@@ -22,7 +22,7 @@ def head_maps(trace: "Trace", token: int) -> Figure:
         colours, norm = (
             ("RdBu_r", CenteredNorm()) if name in ("visual", "text") else ("cividis", Normalize(0, 1))
         )
-        figure.colorbar(axes.imshow(getattr(trace, name)[token].T, colours, norm, aspect="auto"))
+        figure.colorbar(axes.imshow(getattr(trace, name)[token].T.numpy(), colours, norm, aspect="auto"))
         axes.set(
             title=title,
             xlabel="Layer",
@@ -35,6 +35,6 @@ def head_maps(trace: "Trace", token: int) -> Figure:
     if trace.sources is not None:
         left, top, right, bottom = trace.box
         extent = (left * width, right * width, bottom * height, top * height)
-        photo.imshow(trace.sources[token].clamp(min=0), "cividis", alpha=0.6, extent=extent)
+        photo.imshow(trace.sources[token].clamp(min=0).numpy(), "cividis", alpha=0.6, extent=extent)
     photo.set(title="Where Δvis came from", xlim=(0, width), ylim=(height, 0), xticks=[], yticks=[])
     return figure

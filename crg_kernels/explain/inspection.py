@@ -116,5 +116,5 @@ def _action(config: CRGConfig, acted: bool, heads: int) -> str:
     if not acted:
         return "Nothing was gated here."
     if config.contrast:
-        return "Route contrast weighed the candidates by what they lose with the visual routes off."
+        return "Route contrast demoted the content words that owe little to the visual routes."
     return f"The text route of {heads} heads was turned down, by their conflicts over the proposed token."

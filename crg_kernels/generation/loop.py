@@ -15,10 +15,10 @@ from crg_kernels import gating, meter
 from crg_kernels.config import CRGConfig
 from crg_kernels.decoders.interface import Decoder
 from crg_kernels.errors import NumericalError
+from crg_kernels.generation.contrast import Contrast
 from crg_kernels.generation.layers import Layers
 from crg_kernels.generation.lookahead import Lookahead
 from crg_kernels.generation.measure import measure
-from crg_kernels.generation.novelty import Novelty
 from crg_kernels.generation.rule import Rule
 from crg_kernels.generation.transcript import Transcript, extended
 from crg_kernels.generation.variant import Variant
@@ -55,7 +55,7 @@ class Loop:
         variant: Variant,
     ) -> None:
         self._layers, self._variant = layers, variant
-        self._novelty = Novelty(vocabulary, transcript.ids) if config.contrast else None
+        self._contrast = Contrast(config, vocabulary, transcript.ids) if config.contrast else None
         self._decoder, self._transcript, self._rule, self._config = decoder, transcript, rule, config
         self._vocabulary, self._lookahead, self._sighted = vocabulary, lookahead, sighted
 
@@ -86,17 +86,17 @@ class Loop:
         if count:
             values, best = scores.topk(count)
             columns += [best, top - values[:, 1:]]
-        if self._novelty:  # Route contrast goes by the model's own logits, whatever the rule makes of them.
+        if self._contrast:  # Route contrast goes by the model's own logits, whatever the rule makes of them.
             values, best = logits.topk(2)
             columns += [best[:, :1], gating.plausible(values)[:, 1:]]
         rows = torch.cat(columns, 1).tolist()  # The sweep's one read. fp32 holds any token id exactly.
         if any(row[1] != row[1] and not done for row, done in zip(rows, self._transcript.idle, strict=True)):
             raise _non_finite("logits", step)
         tokens = [int(row[0]) for row in rows]
-        if self._novelty:
-            self._novelty.follow(step, previous)
+        if self._contrast:
+            self._contrast.follow(step, previous)
             wanted = [
-                bool(row[-1]) and self._novelty.is_new(index, int(row[-2])) for index, row in enumerate(rows)
+                bool(row[-1]) and self._contrast.is_new(index, int(row[-2])) for index, row in enumerate(rows)
             ]
         else:
             wanted = [self._config.gates_heads and self._vocabulary.triggers(step, token) for token in tokens]
@@ -135,7 +135,7 @@ class Loop:
         candidates = [transcript.padded([best[i] for best in last.best]) for i in range(count)]
         on_device = last.proposal.new_tensor(candidates)  # Now, while the copy has nothing to wait for.
         effects = directions = None
-        if transcript.keeps_routes or (regates and not self._novelty and not self._variant.gates):
+        if transcript.keeps_routes or (regates and not self._contrast and not self._variant.gates):
             yes_no = None if drafts[0].step else self._vocabulary.yes_no
             directions, factor = measure(self._decoder, logits, [draft.proposal for draft in drafts], yes_no)
             effects = (directions * factor)[:, :, self._layers.gated]
@@ -144,7 +144,7 @@ class Loop:
             meter.count(whole_sweeps=bool(candidates), upper_sweeps=not candidates)
             with meter.phase("gated forward"):
                 gated_logits, carried = self._decoder.regate(gates, on_device)
-            logits = list(map(self._contrasted, drafts, gated_logits) if self._novelty else gated_logits)
+            logits = list(map(self._gated_logits, drafts, gated_logits))
 
         kept = 0
         for draft, (tokens, scores) in zip(drafts, self._choices(drafts, logits, effects), strict=True):
@@ -184,7 +184,7 @@ class Loop:
             shape = (len(drafts), len(self._sighted), len(self._layers.measured), self._layers.heads, 2)
             gates = drafts[0].logits.new_ones(shape)
             visual, text = gates[:, :, self._layers.gated].unbind(-1)
-            if self._novelty:
+            if self._contrast:
                 visual.zero_()
             elif self._variant.gates:
                 text.copy_(torch.stack([self._variant.gates(draft.step) for draft in drafts]))
@@ -195,11 +195,11 @@ class Loop:
                     gates[index, row].fill_(1)
             return gates
 
-    def _contrasted(self, draft: Draft, blind: Tensor) -> Tensor:
-        rows = zip(draft.gated, draft.logits, blind, strict=True)
-        return torch.stack(
-            [gating.contrasted(x, y, self._config.contrast) if gated else x for gated, x, y in rows]
-        )
+    def _gated_logits(self, draft: Draft, regated: Tensor) -> Tensor:
+        if not self._contrast:
+            return regated
+        rows = zip(draft.gated, draft.ids, draft.logits, regated, strict=True)
+        return torch.stack([self._contrast.apply(ids, x, y) if gated else x for gated, ids, x, y in rows])
 
     def _choices(
         self, drafts: list[Draft], logits: list[Tensor], effects: Tensor | None

@@ -1,11 +1,12 @@
 """Remembers what a model's vision tower made of an image, in memory and perhaps on disk."""
 
 import hashlib
+import inspect
 import json
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,10 @@ class Features:
         if not hasattr(base, "get_image_features") or "get_image_features" in vars(base):
             yield
             return
-        base.get_image_features = partial(self._features, base.get_image_features)
+        encode = base.get_image_features
+        base.get_image_features = wraps(encode)(
+            partial(self._features, encode)
+        )  # generate reads its signature.
         try:
             yield
         finally:
@@ -49,7 +53,11 @@ class Features:
         self._held.clear()
 
     def _features(self, encode: Any, *args: Any, **kwargs: Any) -> Any:
-        key = _digest(tree_leaves((args, kwargs)))
+        given = inspect.signature(encode).bind(*args, **kwargs).arguments
+        more = [
+            x for x in tree_leaves(given.pop("kwargs", ())) if isinstance(x, Tensor)
+        ]  # The rest are flags.
+        key = _digest([*tree_leaves(dict(given)), *more])
         path = self._folder and self._folder / f"{self._tower[:16]}-{key[:32]}.safetensors"
         fields = self._held.get(key) or (path and _load(path, self._anatomy.model.device))
         if not fields:
