@@ -1,6 +1,7 @@
-"""Gated decoding through `model.generate`, beside stock `generate` and the reference, with preset="paper".
+"""Gated decoding through `model.generate`, beside stock `generate` and the reference.
 
-Times are milliseconds per token after the first, unless a name says otherwise. Each round has another photo.
+Unless a name says otherwise, the preset is "paper" and times are milliseconds per token after the first.
+Each round has another photo.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from crg_kernels.meter import Meter
 
 PAPER = crg.CRGConfig(preset="paper")
 TOKENS = 128
+SAMPLED = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 FILLER = "It is a fine day. "  # Six tokens.
 each_model = pytest.mark.parametrize("size", workload.MODELS)
 
@@ -34,7 +36,8 @@ def _prepared(size, dtype):
     workload.encode_images_once(model)
     model.generation_config.eos_token_id = None  # Every answer has the full length.
     methods = timing.methods(model, PAPER) | {
-        "general": timing.gated_method(model, PAPER.replace(decoder="general"))
+        "general": timing.gated_method(model, PAPER.replace(decoder="general")),
+        "default": timing.gated_method(model, crg.CRGConfig(), processor),
     }
     return model, methods, functools.partial(workload.ask, processor, model=model)
 
@@ -85,7 +88,7 @@ def test_first_token_and_memory(compare, photos, size):
 @pytest.mark.parametrize("case", ["bf16", "fp32", "sampled"])
 def test_batch_1(compare, photos, size, case):
     _, methods, ask = prepared(size, torch.float32 if case == "fp32" else torch.bfloat16)
-    options = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if case == "sampled" else {}
+    options = SAMPLED if case == "sampled" else {}
     torch.manual_seed(0)
     warm(methods, ask(photos[:1]), **options)
 
@@ -97,6 +100,37 @@ def test_batch_1(compare, photos, size, case):
         return figures | {"memory GB/s": machine.memory_bandwidth(workload.DEVICE) / 1e9}
 
     compare(one_round, 7 if case == "bf16" else 3)
+
+
+@each_model
+@pytest.mark.parametrize("case", ["bf16", "sampled", "tiles"])
+def test_the_default(compare, photos, size, case):
+    _, methods, ask = prepared(size)
+    methods = methods | {"gated": methods["default"]}
+    options = SAMPLED if case == "sampled" else {}
+    torch.manual_seed(0)
+    warm(methods, ask(photos[:1]), **options)
+
+    def one_round(index):
+        inputs = ask([photos[index]], tiles=case == "tiles")
+        return race(methods, inputs, dict.fromkeys(("stock", "gated", "ungated"), TOKENS), **options)
+
+    compare(one_round, {"bf16": 5, "sampled": 3, "tiles": 1}[case])
+
+
+@each_model
+def test_observing(compare, photos, size):
+    """Grounding scores for the stock model's tokens."""
+    _, methods, ask = prepared(size)
+    observing = functools.partial(methods["ungated"], return_dict_in_generate=True, output_routes=True)
+    methods = {"observing": observing, "gated": methods["ungated"]}
+    race(methods, ask(photos[:1]), {"observing": 64, "gated": 32})
+
+    def one_round(index):
+        figures = race(methods, ask([photos[index]]), dict.fromkeys(methods, TOKENS))
+        return {name.replace("gated", "ungated"): value for name, value in figures.items()}
+
+    compare(one_round, 5)
 
 
 @each_model

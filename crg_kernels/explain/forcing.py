@@ -55,7 +55,7 @@ def force(
     if not len(answer):
         raise InputError("The answer is empty.")
     tokens, layers = ids.new_tensor(answer), layers or anatomy.scored_layers
-    scored, parts = slice(-len(anatomy.scored_layers), None), []
+    scored, keys, parts = slice(-len(anatomy.scored_layers), None), int(anatomy.is_visual(ids).sum()), []
     for decoder, steps, logits in _sweeps(
         anatomy, config, inputs, tokens, positions or range(len(answer)), layers
     ):
@@ -65,7 +65,7 @@ def force(
             raise NumericalError("The model gave non-finite route effects. Load it in bfloat16 or float32.")
         masses = sources = directions.new_empty((len(steps), 0))
         if attention:
-            pairs = [_sources(*layer) for layer in decoder.attention()]
+            pairs = [_sources(*layer, keys) for layer in decoder.attention()]
             masses, sources = (
                 torch.stack([x for x, _ in pairs], 1),
                 torch.stack([x for _, x in pairs[scored]]).sum(0),
@@ -77,10 +77,11 @@ def force(
     return Forced._make(torch.cat(x).cpu() for x in zip(*parts, strict=True))
 
 
-def _sources(inputs: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+def _sources(inputs: Any, gradient: Tensor, keys: int) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         mass, effects = visual_sources(inputs, gradient)
-    return mass[0].cpu(), effects[0].sum(1)[:, inputs.kinds[0] > 0].cpu()
+    seen = effects[0].sum(1)[:, inputs.kinds[0] > 0].cpu()
+    return mass[0].cpu(), F.pad(seen, (keys - seen.shape[1], 0))  # A sliding layer has lost the first keys.
 
 
 def _sweeps(

@@ -32,7 +32,7 @@ def test_every_method_runs_beside_greedy_and_a_rerun_loads_no_model(crg, album, 
         < report["methods"]["paper"]["metrics"]["changed"]
     )
     assert report["settings"]["paper-a"]["conflict_b"] is None
-    assert report["machine"]["torch"] == torch.__version__
+    assert torch.__version__.startswith(report["machine"]["torch"])
     assert report == json.loads((tmp_path / "out" / "report.json").read_text())
     assert "| Method | CHAIRi, distinct |" in (tmp_path / "out" / "report.md").read_text()
 

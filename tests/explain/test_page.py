@@ -18,7 +18,9 @@ MARKUP = '</script><img src=x onerror="document.title=1"><b>$data</b>'
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        if not (path := shutil.which("chromium")):
+            pytest.skip("needs chromium on the PATH")
+        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture(scope="module")

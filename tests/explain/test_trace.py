@@ -14,7 +14,7 @@ from tests import checkpoint, tiny
 
 def test_inspect_writes_the_answer_of_generate_in_three_formats(crg, photo, tmp_path):
     files = [tmp_path / f"trace.{kind}" for kind in ("html", "safetensors", "csv")]
-    options = (photo, "--preset", "paper", "--max-new-tokens", 10, "--json")
+    options = (photo, "--preset", "paper", "--layers", 1, 3, "--max-new-tokens", 24, "--json")
     record = json.loads(crg("inspect", *options, *(x for file in files for x in ("--output", file))).stdout)
     generated = json.loads(crg("generate", *options).stdout)
     assert record["pieces"] == generated["pieces"]
