@@ -1,4 +1,4 @@
-"""The work of `crg eval` and of exact effects, beside plain loops, in the dtype that the command would pick."""
+"""The work of `crg eval` and of exact effects, beside plain loops, in the dtype that the command picks."""
 
 import time
 
