@@ -16,12 +16,13 @@ lint: .venv/with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-newest: .venv/with-dev
+test-newest: .venv/with-dev .venv/lmms-eval
 	$(PYTEST)
 
 # The newer packages underneath name pytest plug-ins that their older releases lack.
 test-oldest: .venv/with-dev .oldest/installed
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -p xdist -m "not checkpoint" -k "not cpu-"
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -p xdist -m "not checkpoint" -k "not cpu-" \
+		$(addprefix --ignore=tests/,evaluation batching/test_jobs.py explain/test_page.py test_lmms_eval.py)
 
 # Builds a copy of the package, so that the extension in the checkout stays the fast one.
 sanitize: .venv/with-dev
@@ -46,6 +47,13 @@ $(BIN)/python:
 .venv/with-%: $(NATIVE) | $(BIN)/python
 	rm -f crg_kernels/_C.*
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+# What a local task needs. All of lmms-eval's requirements would take minutes to install.
+.venv/lmms-eval: | .venv/with-dev
+	$(BIN)/python -m pip install --quiet datasets evaluate 'filelock<4' jsonlines loguru numexpr \
+		pytablewriter python-dotenv sacrebleu tenacity
+	$(BIN)/python -m pip install --quiet --no-deps 'lmms-eval==0.7.3'
 	touch $@
 
 .oldest/installed: | $(BIN)/python

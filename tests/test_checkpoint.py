@@ -3,7 +3,7 @@
 import pytest
 import skimage.data
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import crg_kernels as crg
@@ -77,3 +77,26 @@ def test_by_default_a_yes_no_answer_is_left_alone(model, processor):
     yes, _ = Vocabulary(crg.CRGConfig(objective="yes_no"), model).yes_no
     assert output.sequences[0, -1] == yes
     assert (output.routes.gates == 1).all()
+
+
+def test_the_default_equals_the_reference(model, processor):
+    inputs = ask(processor, "coffee")
+    with crg.enable(model):
+        got = model.generate(**inputs, max_new_tokens=48, return_dict_in_generate=True)
+    assert torch.equal(got.sequences, crg.reference.generate(model, inputs, crg.CRGConfig(), 48))
+    assert (got.proposals != got.sequences[:, -48:]).any()
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "one_tile"), [(0, 0, True), (1, 0, True), (0, 1, True), (1, 1, True), (1, 0, False)]
+)
+def test_the_overlay_peaks_in_the_corner_that_holds_the_object(model, x, y, one_tile):
+    processor = AutoProcessor.from_pretrained(NAME, size={"longest_edge": 1024})  # Two tiles by two.
+    photo, left, top = Image.new("RGB", (640, 480), "white"), 20 + 450 * x, 20 + 290 * y
+    ImageDraw.Draw(photo).ellipse((left, top, left + 150, top + 150), "red")
+    trace = crg.inspect(
+        model, processor, photo, "Describe this image.", answer="A red circle.", one_tile=one_tile
+    )
+    overlay = trace.sources[trace.reading.pieces.index(" circle")]
+    row, column = divmod(int(overlay.argmax()), overlay.shape[1])
+    assert (2 * column // overlay.shape[1], 2 * row // overlay.shape[0]) == (x, y)
