@@ -24,7 +24,7 @@ FUNCTION_WORDS = frozenset(
 )
 _STAND_IN = "ANSWER0"
 _SPACES = "Ġ▁ "  # How tokenizers spell one.
-_OPENING = re.compile(f"[{_SPACES}][A-Za-z]+")
+_OPENING = re.compile(f"[{_SPACES}][a-z]+")  # A name may rightly come from general knowledge.
 
 
 class Vocabulary:
@@ -79,7 +79,7 @@ class Vocabulary:
         return self._piece(token).lstrip(_SPACES).lower()
 
     def opens_content(self, token: int) -> bool:
-        """Whether the token is a space and then Latin letters, which are no function word."""
+        """Whether the token is a space and then lower-case Latin letters, which are no function word."""
         return _opens_content(self._piece(token))
 
     def content_mask(self, size: int, device: torch.device) -> torch.Tensor:
@@ -108,7 +108,7 @@ class Vocabulary:
 
 
 def _opens_content(piece: str) -> bool:
-    return bool(_OPENING.fullmatch(piece)) and piece[1:].lower() not in FUNCTION_WORDS
+    return bool(_OPENING.fullmatch(piece)) and piece[1:] not in FUNCTION_WORDS
 
 
 @lru_cache(maxsize=4)

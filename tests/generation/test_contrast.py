@@ -7,6 +7,7 @@ import torch
 
 import crg_kernels as crg
 from crg_kernels import gating
+from crg_kernels.vocabulary import Vocabulary
 from tests import checkpoint, checks, tiny
 
 PROCESSOR = checkpoint.processor()
@@ -62,3 +63,10 @@ def test_the_rule_by_hand(evidence, repeats, weights):
     content, repeated = torch.tensor([1, 0, 0, 1]).bool(), torch.tensor([0, repeats, 0, 0]).float()
     got = gating.contrasted(chances.log(), blind.log(), content, repeated, DEFAULT).exp()
     assert got.tolist() == pytest.approx([*(0.99 * x / sum(weights) for x in weights), 0.01], rel=1e-5)
+
+
+def test_only_lower_case_content_words_can_be_demoted():
+    vocabulary = Vocabulary(DEFAULT, None, PROCESSOR)
+    tokens = PROCESSOR.tokenizer.convert_tokens_to_ids(["▁dog", "▁Dog", "dog", "▁the", "▁yes", "▁no", "7"])
+    mask = vocabulary.content_mask(tiny.VOCABULARY, torch.device("cpu"))
+    assert mask[tokens].tolist() == list(map(vocabulary.opens_content, tokens)) == [True] + [False] * 6
