@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 import transformers
 
+from crg_kernels import Calibration
+
 PAD, EOS, IMAGE, VIDEO, OPEN, CLOSE, FIRST_WORD, VOCABULARY = 0, 1, 2, 3, 4, 5, 8, 160
 WIDTH, SIDE, WINDOW = 48, 12, 7
 ONE = ("ttitttt",)
@@ -307,6 +309,12 @@ def _video(name):
     if name == "llava_onevision":
         return {"pixel_values_videos": torch.randn(1, 2, 3, SIDE, SIDE)}
     return {"pixel_values_videos": torch.randn(32, 24), "video_grid_thw": torch.tensor([[2, 4, 4]])}
+
+
+def calibration(spread=0.0):
+    """For LLaVA. With no spread, every new word is doubtful."""
+    sizes = WIDTH, 3 * TEXT["num_attention_heads"]
+    return Calibration("tiny", *(spread * torch.randn(size + 1) for size in sizes), 0.1)
 
 
 def cast(batch, *target):

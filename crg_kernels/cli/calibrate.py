@@ -27,7 +27,7 @@ def calibrate(
     ] = Path("crg-calibrate"),
     catch: Annotated[
         float, typer.Option(min=0.01, max=0.99, help="The share of invented objects to mark.")
-    ] = 0.5,
+    ] = 0.3,
     limit: Limit = None,
     skip: Skip = 0,
     prompt: Prompt = DEFAULT_PROMPT,

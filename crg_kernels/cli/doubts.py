@@ -34,7 +34,7 @@ class Doubts:
         self._given = self.calibration and Calibration.load(self.calibration)
 
     def settings(self) -> dict[str, Any]:
-        fitted = self._given and [self._given.threshold, *self._given.biases.tolist()]
+        fitted = self._given and [self._given.threshold, float(self._given.doubt[-1])]
         return {
             "mark_doubtful": self.mark_doubtful,
             "drop_doubtful": self.drop_doubtful,

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,56 +21,58 @@ UNCALIBRATED = (
 )
 
 
+def risk(thing: Any, doubt: Any) -> Any:
+    """Abstract words are as ungrounded as invented objects. The square keeps most of them unmarked."""
+    return thing**2 * doubt
+
+
+@torch.no_grad()
+def embedded(model: Any, tokens: Sequence[int]) -> Tensor:
+    return model.get_input_embeddings()(torch.tensor(tokens, device=model.device)).float().cpu()
+
+
 @dataclass(frozen=True)
 class Calibration:
-    """Two logistic regressions on the square roots of the heads' shares in a word's grounding."""
+    """Two logistic scores. Each vector of weights ends with its bias."""
 
     model: str
-    weights: Tensor  # [2, layer, head]: whether the word names an object, and whether such a one is invented.
-    biases: Tensor  # [2]
-    threshold: float  # From this product of the two chances up, a word is doubtful.
+    thing: Tensor  # On the embedding of a word's first token: whether such a word names something visible.
+    doubt: Tensor  # On the square roots of the heads' shares in its grounding: whether an object is invented.
+    threshold: float  # From this `risk` up, a word is doubtful.
 
-    def chances(self, shares: Tensor) -> Tensor:
-        """[token, 2] from [token, layer, head]."""
-        return (shares.cpu().float().sqrt().flatten(1) @ self.weights.flatten(1).T + self.biases).sigmoid()
+    def chances(self, embeddings: Tensor, shares: Tensor) -> Tensor:
+        """[token, 2] from [token, hidden] and [token, layer, head]."""
+        pairs = ((embeddings, self.thing), (shares.sqrt().flatten(1), self.doubt))
+        return torch.stack([x.cpu().float() @ w[:-1] + w[-1] for x, w in pairs], 1).sigmoid()
 
     def save(self, path: Path) -> None:
-        rounded = {
-            name: getattr(self, name).double().round(decimals=3).tolist() for name in ("biases", "weights")
-        }
-        fields = {
-            "format_version": FORMAT_VERSION,
-            "model": self.model,
-            "threshold": self.threshold,
-            **rounded,
-        }
-        write_atomically(path, json.dumps(fields, separators=(",", ":")) + "\n")
+        weights = {name: [float(f"{x:.5g}") for x in getattr(self, name)] for name in ("thing", "doubt")}
+        fields = {"format_version": FORMAT_VERSION, "model": self.model, "threshold": self.threshold}
+        write_atomically(path, json.dumps(fields | weights, separators=(",", ":")) + "\n")
 
     @classmethod
     def load(cls, path: str | Path) -> "Calibration":
         fields = read_stored(Path(path), FORMAT_VERSION)
         try:
-            weights, biases = (
-                torch.tensor(fields[name], dtype=torch.float32) for name in ("weights", "biases")
-            )
-            found = cls(str(fields["model"]), weights, biases, float(fields["threshold"]))
+            thing, doubt = (torch.tensor(fields[name], dtype=torch.float32) for name in ("thing", "doubt"))
+            found = cls(str(fields["model"]), thing, doubt, float(fields["threshold"]))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is not a file from crg calibrate ({error!r}).") from error
-        finite = weights.isfinite().all() and biases.isfinite().all()
-        if not (finite and weights.shape[:1] == biases.shape == (2,) and 0 <= found.threshold <= 1):
-            raise InputError(
-                f"{path} needs two sets of finite weights and biases, and a threshold from 0 to 1."
-            )
+        if not (thing.isfinite().all() and doubt.isfinite().all() and 0 <= found.threshold <= 1):
+            raise InputError(f"{path} needs finite weights, and a threshold from 0 to 1.")
         return found
+
+    def fits(self, anatomy: Anatomy) -> bool:
+        sizes = anatomy.model.get_input_embeddings().embedding_dim, len(anatomy.scored_layers) * anatomy.heads
+        return [self.thing.shape, self.doubt.shape] == [(size + 1,) for size in sizes]
 
     @classmethod
     def of(cls, model: Any, given: "Calibration | str | Path | None" = None) -> "Calibration | None":
         """The one given, or else the one that we ship for this checkpoint, if any."""
         anatomy = Anatomy(model)
-        shape = (2, len(anatomy.scored_layers), anatomy.heads)
         if given is not None:
             found = given if isinstance(given, Calibration) else cls.load(given)
-            if found.weights.shape != shape:
+            if not found.fits(anatomy):
                 raise InputError(
                     f"The calibration was fitted for {found.model}, whose heads are not this model's."
                 )
@@ -79,4 +82,4 @@ class Calibration:
             -1
         ]
         shipped = Path(__file__).with_name("calibrations") / f"{name}.json"
-        return found if shipped.is_file() and (found := cls.load(shipped)).weights.shape == shape else None
+        return found if shipped.is_file() and (found := cls.load(shipped)).fits(anatomy) else None

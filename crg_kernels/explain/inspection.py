@@ -90,7 +90,7 @@ def inspect(
         name,
         photo,
         prompt,
-        read_words(tokenizer, inputs["input_ids"][0], tokens, found.shares, calibration),
+        read_words(model, tokenizer, inputs["input_ids"][0], tokens, found.shares, calibration),
         layers,
         visual,
         text,

@@ -29,7 +29,7 @@ def words(
     start = len(ids) - output.proposals.shape[1]
     tokens, shares = ids[start : start + length].tolist(), output.routes.shares[row, :length]
     tokenizer = getattr(processor, "tokenizer", processor)
-    return read_words(tokenizer, ids[:start], tokens, shares, Calibration.of(model, calibration))
+    return read_words(model, tokenizer, ids[:start], tokens, shares, Calibration.of(model, calibration))
 
 
 def grounding(
@@ -47,4 +47,4 @@ def grounding(
     calibration, tokens = Calibration.of(model, calibration), answer_tokens(processor, text)
     found = force(Anatomy(model), config or config_of(model) or CRGConfig(), inputs, tokens)
     tokenizer = getattr(processor, "tokenizer", processor)
-    return read_words(tokenizer, inputs["input_ids"][0], tokens, found.shares, calibration)
+    return read_words(model, tokenizer, inputs["input_ids"][0], tokens, found.shares, calibration)

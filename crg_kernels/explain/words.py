@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from crg_kernels.errors import InputError
-from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
+from crg_kernels.explain.calibration import UNCALIBRATED, Calibration, embedded, risk
 from crg_kernels.vocabulary import FUNCTION_WORDS
 
 MARK = "(?)"
@@ -24,7 +24,7 @@ class Word(NamedTuple):
     tokens: tuple[int, int]  # Its first token, and the one after its last.
     new: bool  # Whether it is a content word that neither the prompt nor the answer has used before.
     grounding: float = float("nan")  # That of its first token, where the model chose it.
-    # For a new word of a calibrated model: the chances that it names an object, and that one is invented.
+    # For a new word of a calibrated model: how much it is like an object's name, and the chance of invention.
     thing: float | None = None
     doubt: float | None = None
     doubtful: bool = False
@@ -92,17 +92,24 @@ def find_words(prompt: str, pieces: Sequence[str]) -> Iterator[Word]:
 
 
 def read_words(
-    tokenizer: Any, prompt: Tensor, tokens: Sequence[int], shares: Tensor, calibration: Calibration | None
+    model: Any,
+    tokenizer: Any,
+    prompt: Tensor,
+    tokens: Sequence[int],
+    shares: Tensor,
+    calibration: Calibration | None,
 ) -> Reading:
     """One answer, from the prompt's ids, its own tokens and their `shares` [token, layer, head]."""
     pieces, grounding = pieces_of(tokenizer, tokens), shares.sum((1, 2)).tolist()
-    chances = calibration.chances(shares).tolist() if calibration else []
+    chances = calibration.chances(embedded(model, tokens), shares).tolist() if calibration else []
     words = []
     for word in find_words(tokenizer.decode(prompt, skip_special_tokens=True), pieces):
         word = word._replace(grounding=grounding[word.tokens[0]])
         if word.new and calibration:
             thing, doubt = chances[word.tokens[0]]
-            word = word._replace(thing=thing, doubt=doubt, doubtful=thing * doubt >= calibration.threshold)
+            word = word._replace(
+                thing=thing, doubt=doubt, doubtful=risk(thing, doubt) >= calibration.threshold
+            )
         words.append(word)
     return Reading(pieces, grounding, words, calibration is not None)
 

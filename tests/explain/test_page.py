@@ -4,7 +4,6 @@ import dataclasses
 import shutil
 
 import pytest
-import torch
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
@@ -25,10 +24,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def trace():
-    doubting = crg.Calibration(
-        "tiny", torch.zeros(2, 3, tiny.TEXT["num_attention_heads"]), torch.zeros(2), 0.2
-    )
-    options = {"max_new_tokens": 40, "config": crg.CRGConfig("paper"), "calibration": doubting}
+    options = {"max_new_tokens": 40, "config": crg.CRGConfig("paper"), "calibration": tiny.calibration()}
     return crg.inspect(
         tiny.model(), checkpoint.processor(), Image.effect_noise((640, 480), 60), MARKUP, **options
     )

@@ -71,27 +71,25 @@ def test_exact_effects_are_those_of_one_forward_a_head(decoder):
 
 def test_only_first_mentions_of_content_words_are_doubted():
     tokenizer, tokens = PROCESSOR.tokenizer, answer_tokens(PROCESSOR, "the red dog. the dogs of Bo. a cat")
-    calibration = crg.Calibration("tiny", torch.zeros(2, 1, 1), torch.zeros(2), 0.2)
-    prompt, shares = torch.tensor(tokenizer.encode("Is Bo red?")), torch.rand(len(tokens), 1, 1)
-    reading = read_words(tokenizer, prompt, tokens, shares, calibration)
+    model = tiny.model()
+    prompt, shares = torch.tensor(tokenizer.encode("Is Bo red?")), torch.rand(len(tokens), 3, 6) / 18
+    reading = read_words(model, tokenizer, prompt, tokens, shares, tiny.calibration())
     assert reading.marked() == "the red dog(?). the dogs of Bo. a cat(?)"
     assert reading.without_doubts() == "the dogs of Bo."
-    assert reading.words[-1].grounding == pytest.approx(float(shares[-1]))
+    assert reading.words[-1].grounding == pytest.approx(float(shares[-1].sum()))
     with pytest.raises(crg.InputError, match="crg calibrate"):
-        read_words(tokenizer, prompt, tokens, shares, None).marked()
+        read_words(model, tokenizer, prompt, tokens, shares, None).marked()
 
 
 def test_a_calibration_is_stored_and_fits_only_its_models_shape(tmp_path):
     model = tiny.model()
-    weights = torch.randn(2, 3, Anatomy(model).heads)
-    crg.Calibration("tiny", weights, torch.zeros(2), 0.2).save(tmp_path / "a.json")
-    torch.testing.assert_close(
-        crg.Calibration.of(model, tmp_path / "a.json").weights, weights, atol=1e-3, rtol=0
-    )
+    (saved := tiny.calibration(0.3)).save(tmp_path / "a.json")
+    loaded = crg.Calibration.of(model, tmp_path / "a.json")
+    torch.testing.assert_close((loaded.thing, loaded.doubt), (saved.thing, saved.doubt), atol=0, rtol=1e-4)
     assert (
         crg.grounding(model, PROCESSOR, tiny.inputs(), "a dog", calibration=tmp_path / "a.json")
         .words[1]
         .doubt
     )
     with pytest.raises(crg.InputError, match="not this model's"):
-        crg.Calibration.of(model, crg.Calibration("other", weights[:, :2], torch.zeros(2), 0.2))
+        crg.Calibration.of(model, crg.Calibration("other", saved.thing, saved.doubt[1:], 0.2))

@@ -11,6 +11,7 @@ from crg_kernels.config import CRGConfig
 from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.evaluation.benchmarks.base import Item
 from crg_kernels.evaluation.benchmarks.chair import Chair
+from crg_kernels.explain.calibration import embedded
 from crg_kernels.explain.forcing import force
 from crg_kernels.explain.words import Word, find_words, pieces_of
 from crg_kernels.inputs.chat import Chat
@@ -52,6 +53,7 @@ class Witness:
                 "thing": word in named,
                 "invented": word in named and named[word] not in self._chair.objects(item),
                 "shares": found.shares[at].float().numpy(),
+                "embedding": embedded(self._chat.model, [tokens[word.tokens[0]]])[0].numpy(),
                 "grounding": float(found.shares[at].sum()),
                 "probability": float(found.chance[at]),
                 "position": word.tokens[0],

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
+from scipy.special import logit
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GroupKFold
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -17,12 +17,13 @@ from crg_kernels.evaluation.benchmarks.base import Answer, Columns, Item, percen
 from crg_kernels.evaluation.benchmarks.shared import auroc
 from crg_kernels.evaluation.statistics import Estimate, estimate
 from crg_kernels.evaluation.study import Study
-from crg_kernels.explain.calibration import Calibration
+from crg_kernels.explain.calibration import Calibration, risk
 from crg_kernels.explain.words import without_sentences
 
 _FOLDS = 5
 _FEWEST = 10  # Photos with an invented object, and with a real one.
 _HEADS_C = 0.003  # There are more heads than invented words, so the weights are held near 0.
+_WORDS_ALPHA = 1000.0
 _CAUGHT = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 _BASE = "position + probability"
 
@@ -43,16 +44,38 @@ class Fit:
                 f"needs {_FEWEST} of each. Use more photos."
             )
         self._words, self._heads = words, np.sqrt(words["shares"].reshape(len(invented), -1))
-        self._tasks = ((words["new"], words["thing"]), (words["thing"], invented))
-        thing, self._doubt = (self._held_out(self._heads, *task, _HEADS_C) for task in self._tasks)
-        self._risk = np.where(words["new"], expit(thing) * expit(self._doubt), 0)
+        self._doubt, self._risk = np.zeros((2, len(invented)))
+        self._folds = list(GroupKFold(_FOLDS).split(invented, groups=words["image"]))
+        for train, test in self._folds:
+            features = (torch.from_numpy(words[name][test]) for name in ("embedding", "shares"))
+            thing, self._doubt[test] = self._fit(train).chances(*features).T.numpy()
+            self._risk[test] = risk(thing, self._doubt[test]) * words["new"][test]
 
-    def _held_out(self, features: np.ndarray, rows: np.ndarray, target: np.ndarray, c: float) -> np.ndarray:
-        """Log-odds for all words, from fits to these rows."""
-        found = np.zeros(len(rows))
-        for train, test in GroupKFold(_FOLDS).split(features, groups=self._words["image"]):
-            train = train[rows[train]]
-            found[test] = _fitted(features[train], target[train], c).decision_function(features[test])
+    def _fit(self, rows: np.ndarray, model: str = "", threshold: float = 1.0) -> Calibration:
+        heads = self._heads[rows]
+        new, thing, invented, embedding = (
+            self._words[name][rows] for name in ("new", "thing", "invented", "embedding")
+        )
+        # The embeddings learn from the heads. Given the labels, they would memorise the list of classes.
+        likeness = _fitted(heads[new], thing[new], _HEADS_C).decision_function(heads[new])
+        smoothed = make_pipeline(StandardScaler(), Ridge(_WORDS_ALPHA)).fit(embedding[new], likeness)
+        # Real objects are the most like objects. The score should be high already for the invented ones.
+        rivals = new & (invented | ~thing)
+        scale = LogisticRegression(class_weight="balanced")
+        scale.fit(smoothed.predict(embedding[rivals])[:, None], invented[rivals])
+        weights = _weights(smoothed) * scale.coef_.item()
+        weights[-1] += scale.intercept_.item()
+        return Calibration(
+            model, weights, _weights(_fitted(heads[thing], invented[thing], _HEADS_C)), threshold
+        )
+
+    def _held_out(self, features: np.ndarray) -> np.ndarray:
+        """The log-odds that an object is invented, for all words."""
+        found = np.zeros(len(features))
+        for train, test in self._folds:
+            train = train[self._words["thing"][train]]
+            fit = _fitted(features[train], self._words["invented"][train], 1.0)
+            found[test] = fit.decision_function(features[test])
         return found
 
     def threshold(self, caught: float) -> float:
@@ -60,31 +83,22 @@ class Fit:
         return max(float(np.quantile(self._risk[self._words["invented"]], 1 - caught)), 1e-6)
 
     def calibration(self, model: str, caught: float) -> Calibration:
-        fits = [_fitted(self._heads[rows], target[rows], _HEADS_C) for rows, target in self._tasks]
-        weights = np.stack([fit[1].coef_[0] / fit[0].scale_ for fit in fits])
-        biases = [fit[1].intercept_[0] - w @ fit[0].mean_ for fit, w in zip(fits, weights, strict=True)]
-        shape = (2, *self._words["shares"].shape[1:])
-        return Calibration(
-            model,
-            torch.tensor(weights).float().view(shape),
-            torch.tensor(biases).float(),
-            self.threshold(caught),
-        )
+        return self._fit(np.arange(len(self._risk)), model, self.threshold(caught))
 
     def aurocs(self) -> dict[str, Any]:
         """For invented objects among first mentions."""
-        words, (things, invented) = self._words, self._tasks[1]
+        words, things = self._words, self._words["thing"]
         scores = {name: -words[name] for name in ("probability", "var", "grounding")} | {
             "position": words["position"]
         }
-        scores |= {"doubt": self._doubt, "thing × doubt": self._risk}
+        scores |= {"doubt": logit(self._doubt.clip(1e-9, 1 - 1e-9)), "risk": self._risk}
         base = [np.log1p(words["position"]), np.log(words["probability"] + 1e-12)]
         for name, more in {
             _BASE: [],
             **{f"{_BASE} + {x}": [scores[x]] for x in ("grounding", "doubt")},
         }.items():
-            scores[name] = self._held_out(np.stack(base + more, 1), things, invented, 1.0)
-        scores, invented = taken(scores, things), invented[things]
+            scores[name] = self._held_out(np.stack(base + more, 1))
+        scores, invented = taken(scores, things), words["invented"][things]
 
         def metrics(rows: np.ndarray) -> dict[str, float]:
             found = {name: auroc(score[rows], invented[rows]) for name, score in scores.items()}
@@ -157,6 +171,12 @@ def swap_check(own: Columns, other: Columns) -> dict[str, Any]:
 
 def intervals(found: Estimate) -> dict[str, Any]:
     return {name: found.interval(name)._asdict() for name in found.values}
+
+
+def _weights(fit: Pipeline) -> torch.Tensor:
+    """For features that are not standardised, with the bias last."""
+    weights = fit[1].coef_.ravel() / fit[0].scale_
+    return torch.tensor(np.append(weights, fit[1].intercept_ - weights @ fit[0].mean_)).float()
 
 
 def _fitted(features: np.ndarray, target: np.ndarray, c: float) -> Pipeline:
