@@ -211,7 +211,7 @@ def generate(
             # Emit from a gated forward, and keep the probe's ungated cache.
             if config.contrast:
                 logits, blind = logits.detach(), forward(_fork(cache), gates * gates.new_tensor([0, 1]))
-                for row in visual.any(1).nonzero()[:, 0].tolist():
+                for row in visual.any(1).nonzero()[:, 0].tolist() if len(steps) < 128 else ():
                     logits[row] = route_contrast(
                         logits[row], blind[row], ids[row].tolist(), vocabulary, config
                     )

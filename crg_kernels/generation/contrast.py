@@ -6,6 +6,8 @@ from crg_kernels.config import CRGConfig
 from crg_kernels.gating import contrasted
 from crg_kernels.vocabulary import Vocabulary
 
+_HORIZON = 128  # Later on, few new words are grounded, and demoting them drives the model into loops.
+
 
 class Contrast:
     def __init__(self, config: CRGConfig, vocabulary: Vocabulary, prompt: Tensor) -> None:
@@ -18,8 +20,10 @@ class Contrast:
         for words, token in zip(self._answer, previous, strict=False):
             words[step - 1 :] = [self._vocabulary.word(token)]
 
-    def is_new(self, row: int, token: int) -> bool:
-        """Whether the token opens a content word that neither the prompt nor the answer holds."""
+    def triggers(self, row: int, token: int) -> bool:
+        """Whether the token opens a content word that the prompt and the answer lack, early enough."""
+        if len(self._answer[row]) >= _HORIZON:
+            return False
         word = self._vocabulary.word(token)
         return self._vocabulary.opens_content(token) and not (
             word in self._prompt[row] or word in self._answer[row]

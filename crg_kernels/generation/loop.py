@@ -96,7 +96,8 @@ class Loop:
         if self._contrast:
             self._contrast.follow(step, previous)
             wanted = [
-                bool(row[-1]) and self._contrast.is_new(index, int(row[-2])) for index, row in enumerate(rows)
+                bool(row[-1]) and self._contrast.triggers(index, int(row[-2]))
+                for index, row in enumerate(rows)
             ]
         else:
             wanted = [self._config.gates_heads and self._vocabulary.triggers(step, token) for token in tokens]

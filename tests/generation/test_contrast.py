@@ -70,3 +70,14 @@ def test_only_lower_case_content_words_can_be_demoted():
     tokens = PROCESSOR.tokenizer.convert_tokens_to_ids(["▁dog", "▁Dog", "dog", "▁the", "▁yes", "▁no", "7"])
     mask = vocabulary.content_mask(tiny.VOCABULARY, torch.device("cpu"))
     assert mask[tokens].tolist() == list(map(vocabulary.opens_content, tokens)) == [True] + [False] * 6
+
+
+def test_it_leaves_the_answer_alone_after_128_tokens():
+    model, inputs = sharp(), tiny.inputs(rows=("tit",) * 16)
+    with crg.enable(model, PROCESSOR):
+        got = model.generate(**inputs, max_new_tokens=150, **checks.EVERYTHING)
+    assert got.routes.acted[:, 106:128].any()
+    assert not got.routes.acted[:, 128:].any()
+    assert torch.equal(
+        got.sequences, crg.reference.generate(model, inputs, DEFAULT, 150, processor=PROCESSOR)
+    )
