@@ -16,7 +16,19 @@ openai = pytest.importorskip("openai")
 def client(checkpoint_folder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = ["--model", checkpoint_folder, "--device", "cpu", "--layers", 0, 3, "--port", port]
+    options = [
+        "--model",
+        checkpoint_folder,
+        "--device",
+        "cpu",
+        "--preset",
+        "paper",
+        "--layers",
+        0,
+        3,
+        "--port",
+        port,
+    ]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(tmp_path / "modules")}
     with (tmp_path / "log").open("w") as log:
         command = [sys.executable, "-m", "crg_kernels", "serve", *map(str, options)]
@@ -38,7 +50,19 @@ def client(checkpoint_folder, tmp_path):
 
 
 def test_the_server_answers_gated_whole_and_streamed(client, crg, photo, checkpoint_folder):
-    arguments = ("--prompt", "the dog", "--layers", 0, 3, "--max-new-tokens", 12, "--compare", "--json")
+    arguments = (
+        "--prompt",
+        "the dog",
+        "--preset",
+        "paper",
+        "--layers",
+        0,
+        3,
+        "--max-new-tokens",
+        12,
+        "--compare",
+        "--json",
+    )
     expected = json.loads(crg("generate", photo, *arguments).stdout)
     assert expected["text"] != expected["ungated_text"]
     url = "data:image/png;base64," + base64.b64encode(photo.read_bytes()).decode()
