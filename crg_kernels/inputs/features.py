@@ -61,7 +61,8 @@ class Features:
         path = self._folder and self._folder / f"{self._tower[:16]}-{key[:32]}.safetensors"
         fields = self._held.get(key) or (path and _load(path, self._anatomy.model.device))
         if not fields:
-            fields = {name: x for name, x in encode(*args, **kwargs).items() if name not in _UNUSED}
+            made = vars(encode(*args, **kwargs))  # Some models' features are an attribute, and not an item.
+            fields = {name: x for name, x in made.items() if x is not None and name not in _UNUSED}
             if path:
                 _save(path, fields)
         self._held[key] = fields

@@ -35,9 +35,7 @@ def test_an_image_is_encoded_and_prefilled_once_and_its_features_last_on_disk(ph
     assert run() == (records, 1, 1)
 
 
-@pytest.mark.parametrize(
-    "name", ["llava_next", "qwen2_5_vl", "qwen3_vl", "idefics3", "gemma3", "paligemma", "qwen3_5"]
-)
+@pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_a_batch_of_prefills_decodes_as_each_prompt_alone(name):
     model = tiny.model(name)
     prompts = [tiny.inputs(name, (row,), seed) for seed, row in enumerate(("ttitttt", "titt"))]
