@@ -105,7 +105,7 @@ def tune(
     found |= {"detectable": detectable, "kept_default": not wins, "verdict": verdict, "chosen": chosen.method}
 
     def blocks(report: Any) -> Iterator[Any]:
-        yield f"Of {len(tried)} settings, {name} did best on {len(halves[0])} photos. Below are the others."
+        yield f"Of {len(tried)} settings, {name} did best on {len(halves[0])} photos. The rest judge it."
         yield as_json_text(best.method)
         yield from tables.blocks(report)
         yield verdict

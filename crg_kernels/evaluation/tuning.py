@@ -74,6 +74,8 @@ def name_of(config: CRGConfig) -> str:
 
 def verdict(methods: Mapping[str, Any], best: str, detectable: float) -> tuple[bool, str]:
     """Whether the best trial replaces the default, judged on the photos that the search did not see."""
+    if not detectable > 0:
+        return False, "The smallest effect cannot be estimated from so few photos, so the default is kept."
     own, default, greedy = (methods[name]["metrics"] for name in (best, "default", "greedy"))
     gain = default[METRIC] - own[METRIC]
     said = (

@@ -47,3 +47,14 @@ def test_a_trial_wins_only_by_a_detectable_gain_that_costs_no_recall(rate, recal
     usual = {"metrics": {tuning.METRIC: 15, "recall": 50, "repetition": 2}}
     trial = {"metrics": {tuning.METRIC: rate, "recall": recall, "repetition": 2}}
     assert tuning.verdict({"greedy": usual, "default": usual, "trial": trial}, "trial", 3)[0] is wins
+
+
+@pytest.mark.parametrize(
+    ("detectable", "recall", "chosen"), [(3, 50, True), (6, 50, False), (3, 47, False), (0, 50, False)]
+)
+def test_a_tuned_setting_needs_a_detectable_gain_and_no_harm(detectable, recall, chosen):
+    plain = {"metrics": {tuning.METRIC: 15, "recall": 50, "repetition": 2}}
+    best = {"metrics": plain["metrics"] | {tuning.METRIC: 10, "recall": recall}}
+    wins, said = tuning.verdict({"greedy": plain, "default": plain, "best": best}, "best", detectable)
+    assert wins is chosen
+    assert (f"detected is {detectable:.1f} points" in said) is (detectable > 0)
