@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 
 
 demo: .venv/with-demo
 	$(BIN)/crg generate --compare --one-tile \
-		"$$($(BIN)/python -c 'import skimage.data; print(skimage.data.data_dir)')/astronaut.png"
+		"$$($(BIN)/python -c 'import skimage.data; print(skimage.data.__path__[0])')/astronaut.png"
 
 test: lint test-newest test-oldest
 
