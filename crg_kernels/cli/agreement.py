@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from crg_kernels.cli.data import Data, Images
-from crg_kernels.cli.jobs import FeatureFolder, progress_bar
+from crg_kernels.cli.jobs import FeatureFolder, identity, progress_bar
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import Session
 from crg_kernels.cli.terminal import AsJson, print_json, show
@@ -34,6 +34,6 @@ def agreement(
     with progress_bar("Intervening", len({request.images for request in requests})) as advance:
         rows = estimator.agreement(session.chat, session.config, requests, data.seed, features, advance)
     if as_json:
-        print_json({"format_version": FORMAT_VERSION, "settings": session.identity(), "rows": rows})
+        print_json({"format_version": FORMAT_VERSION, "settings": identity(session), "rows": rows})
     else:
         show([estimator.table(rows)])

@@ -16,7 +16,7 @@ from crg_kernels.analysis.timing import twin
 from crg_kernels.batching.method import Method, Request
 from crg_kernels.batching.requests import is_batch, read_requests
 from crg_kernels.cli.doubts import Doubts
-from crg_kernels.cli.jobs import BATCH_SIZE, BatchSize, FeatureFolder, LongJob
+from crg_kernels.cli.jobs import BATCH_SIZE, BatchSize, FeatureFolder, LongJob, identity
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import Prompt, Session
 from crg_kernels.cli.terminal import AsJson, console, print_json, printable
@@ -113,7 +113,7 @@ def _batch(
     method = Method(session.config)
     limits = sorted({request.max_new_tokens for request in requests})
     settings = (
-        session.identity()
+        identity(session)
         | doubts.settings()
         | {"scores": scores, "max_new_tokens": limits, "crg": method.settings()}
     )

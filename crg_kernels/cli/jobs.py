@@ -10,6 +10,7 @@ import typer
 from rich.progress import MofNCompleteColumn, Progress
 
 from crg_kernels.batching.answers import Describe
+from crg_kernels.batching.identity import model_settings
 from crg_kernels.batching.job import Job, grouped, require_same_requests
 from crg_kernels.batching.journal import Journal, Record
 from crg_kernels.batching.method import Method, Request
@@ -24,6 +25,10 @@ BatchSize = Annotated[int, typer.Option(min=1, help="Requests decoded together."
 FeatureFolder = Annotated[
     Path | None, typer.Option(help="Keep image features in this folder, for later runs.", file_okay=False)
 ]
+
+
+def identity(session: Session) -> Record:
+    return model_settings(session.model, session.architecture, session.torch_dtype, session.one_tile)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, fields
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
@@ -85,16 +84,6 @@ class Session:
     @cached_property
     def architecture(self) -> Any:
         return self._load(AutoConfig)
-
-    def identity(self) -> dict[str, Any]:
-        """What tells these weights from others, without loading them."""
-        config, folder = self.architecture, Path(self.model)
-        dtype = str(config.dtype).removeprefix("torch.") if self.torch_dtype == "auto" else self.torch_dtype
-        files = [
-            (x.name, x.stat().st_size, int(x.stat().st_mtime)) for x in sorted(folder.glob("*.safetensors"))
-        ]
-        revision = files or getattr(config, "_commit_hash", None)
-        return {"model": self.model, "revision": revision, "dtype": dtype, "one_tile": self.one_tile}
 
     def check_model(self) -> None:
         """Fail, if it can be foreseen, before the weights download."""

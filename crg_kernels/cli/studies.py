@@ -9,7 +9,7 @@ import typer
 
 from crg_kernels.analysis.machine import describe
 from crg_kernels.batching.method import Method, Request
-from crg_kernels.cli.jobs import LongJob
+from crg_kernels.cli.jobs import LongJob, identity
 from crg_kernels.cli.session import Session
 from crg_kernels.cli.terminal import as_json_text, printable
 from crg_kernels.inputs.stored import write_atomically
@@ -34,7 +34,7 @@ class Results:
         spare_bytes: int = 0,
     ) -> None:
         self._session, self._folder = session, folder
-        self._settings = session.identity() | {"benchmark": benchmark, "max_new_tokens": max_new_tokens}
+        self._settings = identity(session) | {"benchmark": benchmark, "max_new_tokens": max_new_tokens}
         self._job = LongJob(session, folder / "answers.jsonl", batch_size, features, spare_bytes=spare_bytes)
         self.team, self.run = self._job.team, self._job.run
 
