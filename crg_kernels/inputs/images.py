@@ -1,29 +1,111 @@
 """Reading photos as a viewer shows them."""
 
+import errno
+import io
+import os
 from pathlib import Path
+from typing import BinaryIO
 
-from PIL import Image, ImageOps
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from crg_kernels.errors import InputError
 
+# By EXIF orientation. Pillow's exif_transpose also writes the other tags back, and fails on odd ones.
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_USUAL_WHITES = {"F": (1, 255), "I": (255, 65535)}  # 32-bit samples have no fixed range.
+_OVERSHOOT = 1.1  # Resampling leaves some samples above white.
+_LONGEST_NAME = 200
+_HEADER_BYTES = 2**17
+
 
 def load_image(path: Path) -> Image.Image:
+    """The photo as `as_shown` gives it. Whatever is wrong with the path or the file is an InputError."""
     try:
-        with Image.open(path) as file:
-            return as_shown(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(
-            f"Cannot read the image {path}: {cause}. Pass a whole JPEG, PNG or WebP file."
-        ) from error
+        with open(path, "rb", opener=_open_without_waiting) as file:
+            if not file.peek(1):
+                raise EOFError("it is empty" if file.seekable() else "it is a pipe that nothing writes to")
+            return as_shown(_open(file if file.seekable() else io.BytesIO(file.read())))
+    except Exception as error:  # Each of Pillow's decoders has its own ways to fail.
+        raise InputError(f"Cannot read the image {_shortened(str(path))}: {_explain(error, path)}") from error
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Upright 8-bit RGB, with white behind whatever is transparent."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode in ("I", "F"):
-        raise InputError("its 32-bit samples have no fixed range")
-    if image.mode.startswith("I;16"):  # `convert` would clip it to white.
-        image = image.convert("I").point(lambda value: value / 257)
-    layer = image.convert("RGBA")
-    return Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer).convert("RGB")
+    """Upright 8-bit RGB with no metadata, and white behind whatever is transparent."""
+    turn = _turn_to_upright(image)
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these to black or white.
+        image = _in_eight_bits(image)
+    layer = image.convert("RGBA" if image.has_transparency_data else "RGB").convert("RGBA")
+    shown = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer).convert("RGB")
+    return shown if turn is None else shown.transpose(turn)
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    """A plain open of a named pipe waits for a writer, perhaps forever."""
+    if os.name != "posix":
+        return os.open(path, flags)
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    """Pillow gives up on a JPEG or AVIF over an odd EXIF block, so such a file is opened without it."""
+    try:
+        return Image.open(file)
+    except Exception:
+        file.seek(0)
+        start = file.read(_HEADER_BYTES).find(b"Exif")
+        if start < 0:
+            raise
+    file.seek(0)
+    data = file.read()
+    image = Image.open(io.BytesIO(data.replace(b"Exif", b"Skip", 1)))
+    if image.format != "AVIF":  # An AVIF's orientation is stored apart from its EXIF block.
+        image.info["exif"] = data[start : start + _HEADER_BYTES]
+    return image
+
+
+def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+    image.load()  # Pillow turns a TIFF as it loads, and finds a PNG's EXIF after the pixels.
+    try:
+        return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # A viewer shows the pixels as they are stored if it cannot parse the EXIF block.
+        return None
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Samples that fit none of the usual ranges are stretched over their own."""
+    samples = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+    black, white = min(samples.min(), 0), samples.max()
+    if black == 0:
+        usual = _USUAL_WHITES.get(image.mode, (65535,))
+        white = next((level for level in usual if white <= _OVERSHOOT * level), white)
+    return Image.fromarray(np.interp(samples, (black, white), (0, 255)).round().astype(np.uint8))
+
+
+def _explain(error: Exception, path: Path) -> str:
+    """The cause, and then the remedy."""
+    if any(part.startswith(("data:", "http:", "https:")) for part in Path(path).parts):
+        return "it is a URL. Save the image to a file, and pass its path."
+    if isinstance(error, Image.DecompressionBombError):
+        return f"{error} Scale it down."
+    if isinstance(error, UnidentifiedImageError):
+        return "Pillow cannot identify its format. Pass a whole JPEG, PNG or WebP file."
+    if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # That is a bad seek.
+        return f"{error.strerror}. Pass the path of an image file that you can read."
+    cause = _shortened(str(error).rstrip(".") or type(error).__name__)
+    return f"{cause}. Pass a whole JPEG, PNG or WebP file."
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_NAME // 2
+    return text if len(text) <= _LONGEST_NAME else f"{text[:half]}…{text[-half:]}"
