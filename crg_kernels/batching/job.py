@@ -1,17 +1,21 @@
 """Answers many requests by many methods, in batches, doing the work on each image once."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from PIL.Image import Image
+
 from crg_kernels.batching.answers import Answerer, Describe
 from crg_kernels.batching.journal import Record
-from crg_kernels.batching.method import Method, Request
+from crg_kernels.batching.method import Method, Request, RequestId
 from crg_kernels.batching.prefill import Prefilled, Prefiller
 from crg_kernels.errors import InputError, NumericalError
 from crg_kernels.inputs.images import load_image
+from crg_kernels.inputs.outputs import WriteError
 
 T = TypeVar("T")
 _MOST_PROMPTS = 32  # Prefilled at once for one image.
@@ -33,7 +37,7 @@ class Job:
         self,
         requests: Iterable[Request],
         methods: Mapping[str, Method],
-        done: Collection[tuple[str, str]] = (),
+        done: Collection[tuple[RequestId, str]] = (),
     ) -> Iterator[list[Record]]:
         """A record for each request and method, a batch at a time, but for the (id, method) pairs `done`."""
         waiting: list[Request] = []
@@ -79,12 +83,14 @@ class Job:
                 if all(key in self._kept for key in keys):
                     ready |= {key: self._kept[key] for key in keys}
                     continue
-                fresh = dict(zip(keys, prefill(list(map(load_image, paths)), prompts, longest), strict=True))
+                fresh = dict(zip(keys, prefill(list(map(_load_photo, paths)), prompts, longest), strict=True))
                 ready |= fresh
                 if (size := self._kept_bytes + sum(x.size for x in fresh.values())) <= self._spare_bytes:
                     self._kept |= fresh
                     self._kept_bytes = size
-        except ValueError as error:  # A processor raises it too, for an image of a shape that it cannot take.
+        except WriteError:
+            raise
+        except InputError as error:
             if len(requests) == 1:
                 return {requests[0]: str(error)}
             return {x: why for one in requests for x, why in self._prefill([one], methods, ready).items()}
@@ -103,25 +109,19 @@ class Job:
         return [_record(request, name) | record for request, record in zip(requests, records, strict=True)]
 
 
+def _load_photo(path: Path) -> Image:
+    # Path's own tests raise for some unusable paths, of which `load_image` tells the cause.
+    if os.path.isdir(path):  # noqa: PTH112
+        raise InputError(f"Cannot read {path}: it is a folder, and its photos could not be listed.")
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110
+        raise InputError(
+            f"Cannot read the image {path}: it is a pipe or a device, which a job cannot read twice."
+        )
+    return load_image(path)
+
+
 def _record(request: Request, method: str) -> Record:
-    return {
-        "id": request.id,
-        "method": method,
-        "images": list(map(str, request.images)),
-        "prompt": request.prompt,
-    }
-
-
-def require_same_requests(records: Iterable[Record], requests: Iterable[Request], where: Path) -> None:
-    """An earlier result must not be taken for the answer to another request with its id."""
-    by_id = {request.id: request for request in requests}
-    for record in records:
-        request = by_id.get(record["id"])
-        if request and any(record[name] != x for name, x in _record(request, record["method"]).items()):
-            raise InputError(
-                f"{where} holds an answer for the id {request.id!r} with another prompt or image: "
-                f"{record['prompt']!r:.80} about {record['images']}. Write elsewhere."
-            )
+    return {"id": request.id, "method": method} | request.fields()
 
 
 def grouped(values: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:

@@ -15,13 +15,19 @@ from crg_kernels.config import CRGConfig
 from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.generation.variant import Variant
 
+RequestId = str | int | float
+
 
 class Request(NamedTuple):
-    id: str
+    id: RequestId
     images: tuple[Path, ...]
     prompt: str
     max_new_tokens: int
     question: bool = False  # Whether it asks for Yes or No.
+
+    def fields(self) -> dict[str, Any]:
+        """What each of its records says of it."""
+        return {"id": self.id, "images": [str(path) for path in self.images], "prompt": self.prompt}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from crg_kernels.cli.session import Prompt, Session
 from crg_kernels.cli.studies import Results, Skip
 from crg_kernels.cli.terminal import AsJson, print_json, show
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
+from crg_kernels.inputs.outputs import Format, require_writable
 
 _SWAPPED = 50  # Captions that are also scored against another photo.
 
@@ -45,9 +46,14 @@ def calibrate(
     from crg_kernels.evaluation.study import Study, sample
 
     study = Study(chair, sample(chair, photos.seed, skip, limit), images, prompt, max_new_tokens)
-    results = Results(session, "chair", output, max_new_tokens, batch_size, features)
+    results = Results(
+        session, "chair", output, max_new_tokens, batch_size, features, report_name="calibration-report"
+    )
+    calibration_path, plot_path = output / "calibration.json", output / "calibration.png"
+    require_writable(calibration_path, Format.CALIBRATION)
+    require_writable(plot_path, Format.CALIBRATION_PLOT)
     methods = {GREEDY: method_named(GREEDY, session.config, photos.seed, list)}
-    with results.opened(study.requests, methods):
+    with results.opened(study, methods):
         records = results.run(study.requests, methods)
     if not results.team.leads:
         return
@@ -63,7 +69,7 @@ def calibrate(
             advance(1)
     words = columns_of(own)
     fit = fitting.Fit(words)
-    fit.calibration(session.model, catch).save(output / "calibration.json")
+    fit.calibration(session.model, catch).save(calibration_path)
     found = {"images": len(kept), "failures": len(study.items) - len(kept)}
     found |= {"first_mentions": int(words["thing"].sum()), "invented": int(words["invented"].sum())}
     swap = fitting.swap_check(columns_of(own[: len(other)]), columns_of(other))
@@ -74,13 +80,13 @@ def calibrate(
         "curves": fit.curves(study, items, captions),
     }
     whole = results.save(
-        "calibration-report",
         found | figures,
         photos.settings() | {"skip": skip, "prompt": prompt, "catch": catch},
         report.blocks,
     )
-    report.plot(whole, output / "calibration.png")
+    report.plot(whole, plot_path)
     if as_json:
         print_json(whole)
     else:
-        show([*report.blocks(whole), f"To use it, pass --calibration {output / 'calibration.json'}."])
+        show([*report.blocks(whole), f"To use it, pass --calibration {calibration_path}."])
+    results.report_failures()

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from crg_kernels.batching.answers import Describe
+from crg_kernels.batching.identity import digest
 from crg_kernels.cli.session import Session
 from crg_kernels.errors import InputError
 from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
@@ -33,12 +34,15 @@ class Doubts:
         self.edits = self.mark_doubtful or self.drop_doubtful
         self._given = self.calibration and Calibration.load(self.calibration)
 
-    def settings(self) -> dict[str, Any]:
-        fitted = self._given and [self._given.threshold, float(self._given.doubt[-1])]
+    def settings(self, model: str, scores: bool) -> dict[str, Any]:
+        """What decides a record's scores and edits."""
+        used = (self._given or Calibration.shipped(model)) if scores else None
         return {
+            "scores": scores,
             "mark_doubtful": self.mark_doubtful,
             "drop_doubtful": self.drop_doubtful,
-            "calibration": fitted,
+            "calibration": self._given and [self._given.threshold, float(self._given.doubt[-1])],
+            "calibration_digest": used and digest([used.threshold, used.thing.tolist(), used.doubt.tolist()]),
         }
 
     def describer(self, session: Session) -> Describe:

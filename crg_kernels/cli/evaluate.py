@@ -64,13 +64,12 @@ def evaluate(
         features,
         _PILOT_BYTES * random_heads,
     )
-    with results.opened(study.requests, methods):
+    with results.opened(study, methods):
         if not (found := results.compare(study, methods, random_heads)):
             return
-        report = results.save(
-            "report", found, data.settings() | {"skip": skip, "prompt": prompt}, tables.blocks
-        )
+        report = results.save(found, data.settings() | {"skip": skip, "prompt": prompt}, tables.blocks)
     if as_json:
         print_json(report)
     else:
         show([*tables.blocks(report), f"The answers and this report are in {output}."])
+    results.report_failures()

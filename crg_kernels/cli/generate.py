@@ -1,7 +1,9 @@
 """crg generate"""
 
+import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from os.path import commonprefix
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +15,8 @@ from rich.text import Text
 from transformers import TextStreamer
 
 from crg_kernels.analysis.timing import twin
-from crg_kernels.batching.method import Method, Request
+from crg_kernels.batching.journal import Record, as_lines
+from crg_kernels.batching.method import Method
 from crg_kernels.batching.requests import is_batch, read_requests
 from crg_kernels.cli.doubts import Doubts
 from crg_kernels.cli.jobs import BATCH_SIZE, BatchSize, FeatureFolder, LongJob, identity
@@ -23,6 +26,7 @@ from crg_kernels.cli.terminal import AsJson, console, print_json, printable
 from crg_kernels.errors import InputError
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.images import load_image
+from crg_kernels.inputs.outputs import is_stream, require_writable, stream_to
 from crg_kernels.integration.generate import GREEDY
 from crg_kernels.integration.switch import enable
 
@@ -57,15 +61,7 @@ def generate(
             raise InputError(
                 "--compare and --together are for photos that are named one by one, with no --output."
             )
-        _batch(
-            session,
-            doubts,
-            scores,
-            read_requests(images, prompt, max_new_tokens),
-            output,
-            batch_size,
-            features,
-        )
+        _batch(session, doubts, scores, images, prompt, max_new_tokens, output, batch_size, features)
         return
     if compare and doubts.edits:
         raise InputError(
@@ -104,41 +100,46 @@ def _batch(
     session: Session,
     doubts: Doubts,
     scores: bool,
-    requests: list[Request],
+    inputs: list[Path],
+    prompt: str,
+    max_new_tokens: int,
     output: Path | None,
     batch_size: int,
     features: Path | None,
 ) -> None:
     """With no `output`, the records go to stdout."""
+    requests = read_requests(inputs, prompt, max_new_tokens)
     method = Method(session.config)
-    limits = sorted({request.max_new_tokens for request in requests})
-    settings = (
-        identity(session)
-        | doubts.settings()
-        | {"scores": scores, "max_new_tokens": limits, "crg": method.settings()}
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        job = LongJob(
-            session,
-            output or Path(folder, "answers.jsonl"),
-            batch_size,
-            features,
-            doubts.describer if scores else None,
-        )
-        if job.team.size > 1 and not output:
-            raise InputError("Several processes need an --output file, which they share.")
+    describer = doubts.describer if scores else None
+    with ExitStack() as stack:
+        if output and not is_stream(output):
+            if os.path.exists(output):  # noqa: PTH110 (Path's raises for a name that is too long)
+                require_writable(output, format=None, inputs=inputs)
+            job = LongJob(session, output, batch_size, features, describer)
+            settings = identity(session) | doubts.settings(session.model, scores)
+            settings |= {"benchmark": None, "max_new_tokens": max_new_tokens, "crg": method.settings()}
+            emit: Callable[[Record], object] = len
+        else:  # Nothing can be resumed.
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            job = LongJob(session, Path(folder, "answers.jsonl"), batch_size, features, describer)
+            if job.team.size > 1:
+                raise InputError("Several processes need an --output file, which they share.")
+            settings, emit = {}, stack.enter_context(_printer(output))
         with job.opened(requests, settings):
-            records = job.run(
-                requests,
-                {"crg": method},
-                len if output else lambda x: print_json({"format_version": FORMAT_VERSION} | x),
-            )
-    failures = [record["error"] for record in records if "error" in record]
-    if len(failures) == len(records):
-        raise InputError(f"Every request failed. The first: {failures[0]}")
+            records = job.run(requests, {"crg": method}, emit)
     if job.team.leads:
-        failed = f" {len(failures)} failed, and are recorded. The first: {failures[0]}" if failures else ""
-        typer.echo(printable(f"Answered {len(records) - len(failures)} requests.{failed}"), err=True)
+        typer.echo(f"Answered {sum('error' not in record for record in records)} requests.", err=True)
+    job.report_failures()
+
+
+@contextmanager
+def _printer(output: Path | None) -> Iterator[Callable[[Record], None]]:
+    """What sends a record to a pipe or a device, or else to stdout."""
+    if output is None:
+        yield lambda record: print_json({"format_version": FORMAT_VERSION} | record)
+        return
+    with stream_to(output) as write:
+        yield lambda record: write(as_lines([record]).encode())
 
 
 class _Answers:

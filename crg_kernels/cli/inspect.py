@@ -11,10 +11,10 @@ from crg_kernels.cli.session import Prompt, Session
 from crg_kernels.cli.terminal import AsJson, print_json, show
 from crg_kernels.explain import inspection
 from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
-from crg_kernels.explain.trace import FORMAT_VERSION, writer_for
+from crg_kernels.explain.trace import FORMAT_VERSION, format_of
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.images import load_image
-from crg_kernels.inputs.stored import require_writable
+from crg_kernels.inputs.outputs import is_stream, require_writable
 
 
 @with_options(Session)
@@ -36,8 +36,7 @@ def inspect(
     """Write a page that shows why each word of an answer was said."""
     output = output or [Path("report.html")]
     for path in output:
-        writer_for(path)
-        require_writable(path)
+        require_writable(path, format_of(path))
     load_image(image)
     fitted = calibration and Calibration.load(calibration)
     trace = inspection.inspect(
@@ -67,5 +66,6 @@ def inspect(
             [
                 *([reading.marked()] if reading.calibrated else [reading.text, UNCALIBRATED]),
                 f"Wrote {', '.join(files)}.",
-            ]
+            ],
+            stderr=any(map(is_stream, output)),
         )

@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
 from crg_kernels.batching.answers import Describe
 from crg_kernels.batching.identity import model_settings
-from crg_kernels.batching.job import Job, grouped, require_same_requests
-from crg_kernels.batching.journal import Journal, Record
-from crg_kernels.batching.method import Method, Request
+from crg_kernels.batching.job import Job, grouped
+from crg_kernels.batching.journal import Record
+from crg_kernels.batching.ledger import Ledger
+from crg_kernels.batching.method import Method, Request, RequestId
 from crg_kernels.batching.prefill import Prefiller
 from crg_kernels.batching.team import Team
 from crg_kernels.cli.session import Session
@@ -56,7 +57,8 @@ class LongJob:
         spare_bytes: int = 0,
     ) -> None:
         self._session, self._options = session, (features, batch_size, describer, spare_bytes)
-        self.journal, self.team = Journal(output), Team()
+        self.ledger, self.team = Ledger(output), Team()
+        self._failures: dict[RequestId, str] = {}
 
     @cached_property
     def job(self) -> Job:
@@ -65,19 +67,11 @@ class LongJob:
         return Job(Prefiller(self._session.chat, features), batch_size, describe, spare_bytes)
 
     @contextmanager
-    def opened(self, requests: Sequence[Request], settings: Record) -> Iterator[None]:
+    def opened(self, requests: Sequence[Request], settings: Record, **options: Any) -> Iterator[None]:
+        """The arguments are those of `Ledger.resumed`."""
         with ExitStack() as stack:
-
-            def begin() -> None:
-                try:
-                    stack.enter_context(self.journal.owned())
-                    self.journal.require(settings)
-                    require_same_requests(self.journal.read(), requests, self.journal.path)
-                    self.journal.resume(settings)
-                except OSError as error:
-                    raise InputError(f"Cannot write {self.journal.path}: {error.strerror}.") from error
-
-            self.team.from_leader(begin)
+            resumed = self.ledger.resumed(requests, settings, **options)
+            self.team.from_leader(lambda: stack.enter_context(resumed))
             yield
 
     def run(
@@ -87,12 +81,13 @@ class LongJob:
         emit: Callable[[Record], object] = len,
     ) -> list[Record]:
         """Returns the requests' results, whichever run or process made them. `emit` sees the new ones."""
-        done = self.team.from_leader(lambda: {(x["id"], x["method"]) for x in self.journal.read()})
+        done = self.team.from_leader(lambda: {(x["id"], x["method"]) for x in self.ledger.records()})
         left = [x for x in requests if any((x.id, name) not in done for name in methods)]
         share = [
             x for group in grouped(left, lambda x: x.images)[self.team.rank :: self.team.size] for x in group
         ]
         if share:
+            save = self.ledger.recorder(share)
             batches = self.job.run(share, methods, done)
             count = sum((request.id, name) not in done for request in share for name in methods)
             earlier = len(requests) * len(methods) - count if self.team.size == 1 else 0
@@ -100,12 +95,19 @@ class LongJob:
                 f"Process {self.team.rank}" if self.team.size > 1 else "Answering", earlier + count, earlier
             ) as advance:
                 for records in batches:
-                    self.journal.append(records)
-                    advance(len(records))
-                    for record in records:
+                    for record in save(records):
                         emit(record)
+                    advance(len(records))
         self.team.wait()
         ids = {request.id for request in requests}
-        return [
-            record for record in self.journal.read() if record["id"] in ids and record["method"] in methods
-        ]
+        results = [x for x in self.ledger.records() if x["id"] in ids and x["method"] in methods]
+        self._failures |= {record["id"]: record["error"] for record in results if "error" in record}
+        return results
+
+    def report_failures(self) -> None:
+        """For the end of a command, so that its exit status tells of them."""
+        if self._failures and self.team.leads:
+            first = next(iter(self._failures.values()))
+            raise InputError(
+                f"Of the requests, {len(self._failures)} failed, and are recorded. The first: {first}"
+            )

@@ -13,9 +13,9 @@ from crg_kernels.analysis import profile as analysis
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import Prompt, Session
 from crg_kernels.cli.terminal import AsJson, console, print_json, printable
-from crg_kernels.errors import InputError
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.images import load_image
+from crg_kernels.inputs.outputs import Format, require_writable, write_file
 
 _NAMES = {
     "stock": "Stock generate, no CRG",
@@ -38,8 +38,8 @@ def profile(
     as_json: AsJson = False,
 ) -> None:
     """Time gated decoding by phase, beside stock generate and the plain PyTorch reference."""
-    if trace and not trace.parent.is_dir():
-        raise InputError(f"Cannot write {trace}: there is no folder {trace.parent}.")
+    if trace:
+        require_writable(trace, Format.CHROME_TRACE)
     inputs = session.chat.inputs([load_image(image)], prompt, max_new_tokens)
     errors = console(stderr=True)
     # A refreshing bar would take turns with the timed code.
@@ -55,10 +55,7 @@ def profile(
     )
     (print_json if as_json else _show)(report)
     if trace:
-        try:
-            trace.write_text(json.dumps(analysis.chrome_trace(meter)))
-        except OSError as error:
-            raise InputError(f"Cannot write {trace}: {error.strerror}.") from error
+        write_file(trace, json.dumps(analysis.chrome_trace(meter)), Format.CHROME_TRACE)
 
 
 def _table(label: str, *figures: str) -> Table:

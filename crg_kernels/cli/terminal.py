@@ -1,5 +1,6 @@
 """Output in which file names and a model's words stay text."""
 
+import errno
 import json
 import re
 import warnings
@@ -37,9 +38,9 @@ def print_json(value: Any) -> None:
     typer.echo(as_json_text(value))
 
 
-def show(blocks: Iterable[str | tuple[list[str], list[list[str]]]]) -> None:
+def show(blocks: Iterable[str | tuple[list[str], list[list[str]]]], stderr: bool = False) -> None:
     """Print sentences, and tables given as (header, rows)."""
-    out = console()
+    out = console(stderr=stderr)
     for block in blocks:
         if isinstance(block, str):
             out.print(printable(block))
@@ -68,6 +69,14 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
                 command(**options)
             except CRGError as error:
                 typer.echo(f"Error: {printable(error)}", err=True)
+                raise typer.Exit(1) from error
+            except OSError as error:  # From stdout, a temporary file or a download.
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+                typer.echo(
+                    f"Error: Cannot write {printable(error.filename or 'the output')}: {error.strerror}.",
+                    err=True,
+                )
                 raise typer.Exit(1) from error
 
     return run

@@ -16,9 +16,10 @@ from crg_kernels.cli.terminal import AsJson, as_json_text, print_json, show
 from crg_kernels.config import PRESET_VERSION
 from crg_kernels.errors import InputError
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
-from crg_kernels.inputs.stored import write_atomically
+from crg_kernels.inputs.outputs import Format, is_stream, make_folder, require_writable, write_file
 
 _FEWEST_IMAGES = 8
+_DEFAULT_OUTPUT = Path("crg-preset.json")
 
 
 @with_options(Photos)
@@ -29,7 +30,7 @@ def tune(
     images: Images,
     output: Annotated[
         Path, typer.Option(help="The preset to write. The answers go in a folder beside it.", dir_okay=False)
-    ] = Path("crg-preset.json"),
+    ] = _DEFAULT_OUTPUT,
     trials: Annotated[int, typer.Option(min=1, help="The settings to try.")] = 20,
     limit: Limit = None,
     prompt: Prompt = DEFAULT_PROMPT,
@@ -52,7 +53,10 @@ def tune(
         )
     halves = items[: len(items) // 2], items[len(items) // 2 :]
     searched, judged = (Study(chair, half, images, prompt, max_new_tokens) for half in halves)
-    folder = output.with_name(f"{output.stem}-tuning")
+    make_folder(output.parent)
+    require_writable(output, Format.PRESET, inputs=[Path(session.preset)] if session.preset else [])
+    beside = _DEFAULT_OUTPUT if is_stream(output) else output
+    folder = beside.with_name(f"{beside.stem}-tuning")
     results = Results(
         session,
         "chair",
@@ -70,7 +74,7 @@ def tune(
     def measure(name: str, method: Method) -> dict[str, float]:
         return searched.metrics(results.run(searched.requests, {name: method}))
 
-    with results.opened(searched.requests + judged.requests, methods):
+    with results.opened(judged, methods, more=searched.requests):
         shape = session.architecture.get_text_config(decoder=True)
         tried = tuning.search(
             session.config,
@@ -88,19 +92,13 @@ def tune(
     detectable = found["methods"][name]["detectable"]["default"][tuning.METRIC]
     wins, verdict = tuning.verdict(found["methods"], name, detectable)
     chosen = best if wins else session.config
-    write_atomically(
-        output,
-        as_json_text(
-            {
-                "format_version": PRESET_VERSION,
-                "settings": chosen.method,
-                "model": session.model,
-                "verdict": verdict,
-            },
-            indent=1,
-        )
-        + "\n",
-    )
+    preset = {
+        "format_version": PRESET_VERSION,
+        "settings": chosen.method,
+        "model": session.model,
+        "verdict": verdict,
+    }
+    write_file(output, as_json_text(preset, indent=1) + "\n", Format.PRESET)
     found |= {"trials": [{"name": tuning.name_of(x), "settings": x.method, "metrics": y} for x, y in tried]}
     found |= {"detectable": detectable, "kept_default": not wins, "verdict": verdict, "chosen": chosen.method}
 
@@ -110,8 +108,9 @@ def tune(
         yield from tables.blocks(report)
         yield verdict
 
-    report = results.save("report", found, photos.settings() | {"prompt": prompt}, blocks)
+    report = results.save(found, photos.settings() | {"prompt": prompt}, blocks)
     if as_json:
         print_json(report)
     else:
-        show([*blocks(report), f"To use the result, pass --preset {output}."])
+        show([*blocks(report), f"To use the result, pass --preset {output}."], stderr=is_stream(output))
+    results.report_failures()

@@ -1,14 +1,16 @@
 """A benchmark's items on the user's photos, and how methods compare on them."""
 
 import math
+import os
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from crg_kernels.batching.job import Job
 from crg_kernels.batching.journal import Record
-from crg_kernels.batching.method import Method, Request
+from crg_kernels.batching.method import Method, Request, RequestId
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation import controls
 from crg_kernels.evaluation.benchmarks.base import Answer, Benchmark, Item, percent, taken
@@ -59,15 +61,28 @@ class Study:
             )
             for item in items
         ]
-        missing = {
-            item.image: item for item, x in zip(items, self.requests, strict=True) if not x.images[0].exists()
-        }
+        missing = {}
+        for item, request in zip(items, self.requests, strict=True):
+            if not os.path.exists(request.images[0]):  # noqa: PTH110 (Path's raises for a name that is too long)
+                missing[item.image] = item
         if 2 * len(missing) > len({item.image for item in items}):  # A few are recorded as failures instead.
             item = next(iter(missing.values()))
             raise InputError(
                 f"{folder} lacks {len(missing)} of the images, such as {item.image} ({item.where})."
             )
         benchmark.prepare(items)
+
+    def _pilot(self) -> list[Request]:
+        images = list(dict.fromkeys(request.images for request in self.requests))[:_PILOT_IMAGES]
+        return [request for request in self.requests if request.images in images]
+
+    @cached_property
+    def _pilot_ids(self) -> set[RequestId]:
+        return {request.id for request in self._pilot()}
+
+    def fitted_on(self, method: str) -> set[RequestId]:
+        """The requests on which this method's settings are found."""
+        return self._pilot_ids if method.startswith(_RANDOM) else set()
 
     def random_controls(
         self, job: Callable[[], Job], methods: Mapping[str, Method], known: Record
@@ -76,8 +91,7 @@ class Study:
 
         `known` has the settings of those that an earlier run matched.
         """
-        pilot_images = list(dict.fromkeys(request.images for request in self.requests))[:_PILOT_IMAGES]
-        pilot = [request for request in self.requests if request.images in pilot_images]
+        pilot = self._pilot()
 
         def changed_by(method: Method) -> float:
             share = changed_share(record for batch in job().run(pilot, {"": method}) for record in batch)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.errors import InputError
-from crg_kernels.inputs.stored import read_stored, write_atomically
+from crg_kernels.inputs.outputs import Format, write_file
+from crg_kernels.inputs.stored import read_stored
 
 FORMAT_VERSION = 1
 UNCALIBRATED = (
@@ -48,7 +49,7 @@ class Calibration:
     def save(self, path: Path) -> None:
         weights = {name: [float(f"{x:.5g}") for x in getattr(self, name)] for name in ("thing", "doubt")}
         fields = {"format_version": FORMAT_VERSION, "model": self.model, "threshold": self.threshold}
-        write_atomically(path, json.dumps(fields | weights, separators=(",", ":")) + "\n")
+        write_file(Path(path), json.dumps(fields | weights, separators=(",", ":")) + "\n", Format.CALIBRATION)
 
     @classmethod
     def load(cls, path: str | Path) -> "Calibration":
@@ -77,9 +78,13 @@ class Calibration:
                     f"The calibration was fitted for {found.model}, whose heads are not this model's."
                 )
             return found
-        # A hub id, a folder, or a snapshot in the hub's cache, which joins the id's parts with dashes.
-        name = re.split("/|--", re.sub(r"/snapshots/\w+$", "", Path(anatomy.model.name_or_path).as_posix()))[
-            -1
-        ]
-        shipped = Path(__file__).with_name("calibrations") / f"{name}.json"
-        return found if shipped.is_file() and (found := cls.load(shipped)).fits(anatomy) else None
+        shipped = cls.shipped(anatomy.model.name_or_path)
+        return shipped if shipped and shipped.fits(anatomy) else None
+
+    @classmethod
+    def shipped(cls, model: str) -> "Calibration | None":
+        """`model` is a hub id, a folder, or a snapshot in the hub's cache, which joins an id with dashes."""
+        repository = re.sub(r"/snapshots/\w+$", "", Path(model).as_posix())
+        name = re.split("/|--", repository)[-1]
+        path = Path(__file__).with_name("calibrations") / f"{name}.json"
+        return cls.load(path) if path.is_file() else None

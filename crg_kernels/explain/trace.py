@@ -20,7 +20,7 @@ from crg_kernels.errors import InputError
 from crg_kernels.explain import page
 from crg_kernels.explain.layout import Box
 from crg_kernels.explain.words import Reading
-from crg_kernels.inputs.stored import write_atomically
+from crg_kernels.inputs.outputs import Format, is_stream, write_file
 
 FORMAT_VERSION = 1
 MAPS = ("visual", "text", "vri", "attention", "gates", "conflicts")
@@ -61,7 +61,8 @@ class Trace:
 
     def save(self, path: str | Path) -> None:
         """As a page (.html), tensors (.safetensors) or a table (.csv)."""
-        write_atomically(Path(path), writer_for(Path(path))(self))
+        format = format_of(Path(path))
+        write_file(Path(path), _WRITERS[format](self), format)
 
     def _repr_html_(self) -> str:
         source = html.escape(page.render(self))
@@ -92,12 +93,17 @@ def _table(trace: Trace) -> str:
     return file.getvalue()
 
 
-def writer_for(path: Path) -> Callable[[Trace], str | bytes]:
-    writers: dict[str, Callable[[Trace], str | bytes]] = {
-        ".html": page.render,
-        ".safetensors": _tensors,
-        ".csv": _table,
-    }
-    if path.suffix.lower() not in writers:
-        raise InputError(f"Cannot write {path}: a trace's file must end in {' or '.join(writers)}.")
-    return writers[path.suffix.lower()]
+_FORMATS = {".html": Format.TRACE_PAGE, ".safetensors": Format.TRACE_TENSORS, ".csv": Format.TRACE_TABLE}
+_WRITERS: dict[Format, Callable[[Trace], str | bytes]] = {
+    Format.TRACE_PAGE: page.render,
+    Format.TRACE_TENSORS: _tensors,
+    Format.TRACE_TABLE: _table,
+}
+
+
+def format_of(path: Path) -> Format:
+    if path.suffix.lower() in _FORMATS:
+        return _FORMATS[path.suffix.lower()]
+    if is_stream(path):  # Such as /dev/stdout, which has no suffix to go by.
+        return Format.TRACE_PAGE
+    raise InputError(f"Cannot write {path}: a trace's file must end in {' or '.join(_FORMATS)}.")

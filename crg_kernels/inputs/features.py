@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import json
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial, wraps
@@ -12,12 +11,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from crg_kernels.decoders.anatomy import Anatomy
+from crg_kernels.inputs.outputs import make_folder, write_file
 
 FORMAT_VERSION = 1
 _UNUSED = ("last_hidden_state", "hidden_states", "attentions")  # Large, and no decoder reads them.
@@ -30,7 +30,7 @@ class Features:
         self._anatomy, self._folder = anatomy, folder
         self._held: dict[str, dict[str, Any]] = {}
         if folder:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_folder(folder)
 
     @contextmanager
     def remembering(self) -> Iterator[None]:
@@ -100,9 +100,7 @@ def _save(path: Path, fields: dict[str, Any]) -> None:
         "format_version": str(FORMAT_VERSION),
         "fields": json.dumps(tree_map_only(Tensor, named, fields)),
     }
-    unfinished = path.with_suffix(f".{uuid.uuid4().hex}")
-    save_file(tensors, unfinished, metadata)
-    unfinished.replace(path)
+    write_file(path, save(tensors, metadata), format=None)  # No other file has such a name.
 
 
 def _load(path: Path, device: torch.device) -> dict[str, Any] | None:
@@ -110,5 +108,5 @@ def _load(path: Path, device: torch.device) -> dict[str, Any] | None:
         with safe_open(path, "pt") as file:
             names = json.loads(file.metadata()["fields"])
             return tree_map_only(str, lambda name: file.get_tensor(name).to(device), names)
-    except (FileNotFoundError, SafetensorError):  # A damaged entry is computed again.
+    except (OSError, SafetensorError):  # A damaged entry is computed again.
         return None

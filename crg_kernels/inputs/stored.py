@@ -1,6 +1,5 @@
 """The files that we write for users to keep. Each names the version of its format."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +20,3 @@ def read_stored(path: Path, version: int) -> dict[str, Any]:
     if more:
         raise InputError(f"{more[0][1]}: the file should hold one JSON object, and a second starts here.")
     return require_version(value, path, version)
-
-
-def require_writable(path: Path) -> None:
-    """For before the long work whose result goes there."""
-    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise InputError(f"Cannot write {path}: it must be a file, in a folder that exists and is writable.")
-
-
-def write_atomically(path: Path, content: str | bytes) -> None:
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with unfinished.open("wb") as file:
-            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

@@ -26,6 +26,7 @@ def test_a_batch_gives_the_answers_of_one_by_one_and_records_a_bad_image(crg, al
     result = crg(
         "generate", requests, "--output", tmp_path / "out.jsonl", "--batch-size", 4, "--json", *SHORT
     )
+    assert result.exit_code == 1
     assert "2 failed" in result.stderr
     records = sorted(albums.read_lines(tmp_path / "out.jsonl"), key=lambda record: record["id"])
     assert all("3.png" in record["error"] for record in records[6:])

@@ -1,5 +1,6 @@
 """A calibration's report, as tables and as a plot."""
 
+import io
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from crg_kernels.evaluation.tables import Grid, label, number
+from crg_kernels.inputs.outputs import Format, write_file
 
 _TABLES = {
     "auroc": "AUROC for an invented first mention",
@@ -35,7 +37,8 @@ def blocks(report: Mapping[str, Any]) -> Iterator[Grid | str]:
 
 
 def plot(report: Mapping[str, Any], path: Path) -> None:
-    axes = Figure((4.8, 3.4), layout="constrained").subplots()
+    figure = Figure((4.8, 3.4), layout="constrained")  # Format.CALIBRATION_PLOT knows it by this size.
+    axes = figure.subplots()
     for name, title, style in (
         ("dropping", "Dropping doubtful sentences", "o-"),
         ("cutting", "Cutting captions short", "s--"),
@@ -45,4 +48,6 @@ def plot(report: Mapping[str, Any], path: Path) -> None:
     axes.set(xlabel="Recall, %", ylabel="CHAIRi over distinct mentions, %", ylim=(0, None))
     axes.set_title(Path(report["settings"]["model"]).name, parse_math=False)
     axes.legend()
-    axes.figure.savefig(path, dpi=100)  # type: ignore[union-attr]
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=100)
+    write_file(path, image.getvalue(), Format.CALIBRATION_PLOT)
