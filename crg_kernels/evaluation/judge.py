@@ -3,16 +3,25 @@
 import hashlib
 import os
 import re
+import unicodedata
+from base64 import b64encode
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from crg_kernels.batching.journal import Journal
 from crg_kernels.errors import InputError
+from crg_kernels.extras import require_extra
 from crg_kernels.inputs.records import read_text
 
 KEY_VARIABLE = "CRG_JUDGE_API_KEY"  # Not OPENAI_API_KEY, which must not go to just any endpoint.
-_AT_ONCE, _TRIES = 4, 3
+_AT_ONCE = 4
+_TRIES = 3
+_TIMEOUT_SECONDS = (10, 600)  # To connect, and to answer.
+_PASSING_FAILURES = (408, 429, 500, 502, 503, 504)
+_REMEDY = f"Check --judge-url, --judge-model and {KEY_VARIABLE}."
 _PROMPT = """You are checking an answer about a photo that you cannot see.
 
 Objects in the photo: {}
@@ -34,19 +43,15 @@ class Judge:
     def __init__(
         self, url: str | None, model: str | None, prompt: Path | None, verdicts: Path | None
     ) -> None:
-        import openai  # It takes a second.
-
         if not url or not model:
             raise InputError("MMHal needs a judge. Name it with --judge-url and --judge-model.")
-        self._template = (read_text(prompt).replace("\r\n", "\n") if prompt else _PROMPT).split("{}")
+        template = unicodedata.normalize("NFC", read_text(prompt)) if prompt else _PROMPT
+        self._template = template.split("{}")
         if len(self._template) != 5:
             raise InputError(
                 f"{prompt} must hold {{}} four times: for the objects, question, reference and answer."
             )
-        unsent = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit)
-        key = os.environ.get(KEY_VARIABLE) or "none"
-        self._client = openai.OpenAI(base_url=url, api_key=key, default_headers=unsent)  # type: ignore[arg-type]
-        self._url, self._model, self._failure = url, model, openai.OpenAIError
+        self._endpoint, self._model = Endpoint(url), model
         self._journal = verdicts and Journal(verdicts)
         self._known = {
             record["id"]: record["rating"] for record in (self._journal.read() if self._journal else ())
@@ -65,7 +70,7 @@ class Judge:
         if key in self._known:
             return self._known[key]
         for _ in range(_TRIES):
-            reply = self._ask(prompt)
+            reply = self._endpoint.complete(self._model, prompt)
             if len(found := set(re.findall(r"rating\W{0,6}([0-6])(?![0-9]|\.[0-9])", reply.lower()))) == 1:
                 self._known[key] = int(found.pop())
                 if self._journal:
@@ -73,14 +78,76 @@ class Judge:
                 return self._known[key]
         raise InputError(f"In {_TRIES} tries, the judge gave no single rating from 0 to 6: {reply[-200:]!r}")
 
-    def _ask(self, prompt: str) -> str:
+
+class Endpoint:
+    """It gets one credential: the user and password in its address, or else the key in KEY_VARIABLE.
+
+    The openai package is not used, because it adds headers from OpenAI's own environment variables.
+    """
+
+    def __init__(self, url: str) -> None:
+        require_extra("eval", "requests")
         try:
-            reply = self._client.chat.completions.create(
-                model=self._model, messages=[{"role": "user", "content": prompt}], temperature=0
-            )
-            return reply.choices[0].message.content or ""
-        except (self._failure, AttributeError, IndexError, TypeError, ValueError) as error:
+            address = urlsplit(url)
+        except ValueError:
+            raise InputError("--judge-url is not a valid address.") from None
+        if address.scheme not in ("http", "https"):
+            raise InputError("--judge-url must start with http:// or https://.")
+        host = address.netloc.rpartition("@")[2]
+        path = address.path.rstrip("/") + "/chat/completions"
+        self._url = address._replace(netloc=host, path=path).geturl()
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        password = unquote(address.password or "")
+        if address.username or password:
+            key = b64encode(f"{unquote(address.username or '')}:{password}".encode()).decode()
+            self._authorization = f"Basic {key}"
+        else:
+            self._authorization = f"Bearer {key or 'none'}"
+        self._secrets = [secret for secret in (key, password, address.query) if secret]
+
+    def complete(self, model: str, prompt: str) -> str:
+        messages = [{"role": "user", "content": prompt}]
+        response = self._post({"model": model, "messages": messages, "temperature": 0})
+        if 300 <= response.status_code < 400:
             raise InputError(
-                f"The judge gave no chat completion: {error}. "
-                f"Check --judge-url, --judge-model and {KEY_VARIABLE}."
-            ) from error
+                "The judge redirects elsewhere. If you trust that address, put it in --judge-url."
+            )
+        try:
+            return str(response.json()["choices"][0]["message"]["content"] or "")
+        except (LookupError, TypeError, ValueError):
+            body = response.text
+            for secret in self._secrets:  # Servers quote what they refuse.
+                body = body.replace(secret, "***")
+            raise InputError(
+                f"The judge gave no chat completion (HTTP {response.status_code}: {body[:300]!r}). {_REMEDY}"
+            ) from None
+
+    def _post(self, body: dict[str, Any]) -> Any:
+        import requests
+        from requests.adapters import HTTPAdapter, Retry
+
+        retry = Retry(
+            total=_TRIES - 1,
+            allowed_methods=["POST"],
+            status_forcelist=_PASSING_FAILURES,
+            backoff_factor=0.5,
+            raise_on_status=False,
+        )
+        with requests.Session() as session:
+            for scheme in ("http://", "https://"):
+                session.mount(scheme, HTTPAdapter(max_retries=retry))
+            try:
+                # Without `auth`, requests would send what .netrc holds for the host.
+                return session.post(
+                    self._url,
+                    json=body,
+                    auth=self._authorize,
+                    allow_redirects=False,
+                    timeout=_TIMEOUT_SECONDS,
+                )
+            except (OSError, ValueError) as error:  # Its text may quote the address or the key.
+                raise InputError(f"Cannot reach the judge ({type(error).__name__}). {_REMEDY}") from None
+
+    def _authorize(self, request: Any) -> Any:
+        request.headers["Authorization"] = self._authorization
+        return request

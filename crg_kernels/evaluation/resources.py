@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-import pooch
-
 from crg_kernels.errors import InputError
+from crg_kernels.extras import require_extra
 
 _CHAIR = (
     "https://raw.githubusercontent.com/LisaAnne/Hallucination/6e4d33c4bedf6dfcd24c61bf527f40714717be47/data/"
@@ -23,6 +22,9 @@ def word_list(name: str, beside: Path, remedy: str) -> Path:
     """The file in the folder `beside`, or else the official one, checked against its SHA-256."""
     if (beside / name).is_file():
         return beside / name
+    require_extra("eval", "pooch")
+    import pooch
+
     home, checksum = _LISTS[name]
     try:
         return Path(pooch.retrieve(home + name, checksum, name, pooch.os_cache("crg_kernels")))

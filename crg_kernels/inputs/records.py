@@ -1,5 +1,6 @@
 """Reading people's JSON files, so that every complaint can name the file and the row."""
 
+import io
 import json
 import re
 from collections import Counter
@@ -51,9 +52,10 @@ def canonical(value: object) -> str:
 
 
 def read_text(path: Path) -> str:
+    """With every kind of line end as a newline."""
     try:
         data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
@@ -63,7 +65,7 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> list[tuple[str, str]]:
     """The lines that are not blank, each with its place."""
-    lines = enumerate(re.split(r"\r\n?|\n", read_text(path)), 1)
+    lines = enumerate(read_text(path).split("\n"), 1)
     return [(line, f"{path}, line {number}") for number, line in lines if line.strip()]
 
 
@@ -98,9 +100,12 @@ def read_rows(path: Path) -> list[Row]:
 def rows_of(values: list[tuple[Any, str]], path: Path) -> list[Row]:
     if len(values) == 1:
         only = values[0][0]
-        only = (
-            only.get("sentences", only) if isinstance(only, dict) else only
-        )  # As CHAIR's script saves them.
+        if isinstance(only, dict) and isinstance(
+            only.get("imgToEval"), dict
+        ):  # As CHAIR's script reads them.
+            only = list(only["imgToEval"].values())
+        elif isinstance(only, dict):
+            only = only.get("sentences", only)  # As it saves them.
         if isinstance(only, list):
             values = [(value, f"{path}, row {number}") for number, value in enumerate(only, 1)]
     if not values:
