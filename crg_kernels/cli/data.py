@@ -2,13 +2,12 @@
 
 import json
 from dataclasses import asdict, dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from crg_kernels.errors import InputError
+from crg_kernels.extras import require_extra
 
 if TYPE_CHECKING:
     from crg_kernels.evaluation.benchmarks.base import Benchmark
@@ -48,19 +47,11 @@ class Photos:
         )
 
     def benchmark(self, name: str, **more: Any) -> "Benchmark":
-        require_extra(
-            "eval",
-            "matplotlib",
-            "nltk",
-            "openai",
-            "optuna",
-            "pooch",
-            "pycocotools",
-            "scipy",
-            "simplemma",
-            "sklearn",
-            "spacy",
-        )
+        """For a study of methods, whose intervals come from SciPy."""
+        require_extra("eval", "scipy")
+        return self.scorer(name, **more)
+
+    def scorer(self, name: str, **more: Any) -> "Benchmark":
         from crg_kernels.evaluation.benchmarks import BENCHMARKS
         from crg_kernels.evaluation.benchmarks.base import Sources
 
@@ -84,8 +75,3 @@ class Data(Photos):
     judge_prompt: Annotated[
         Path | None, _option("A file with the judge's prompt, such as the official one.")
     ] = None
-
-
-def require_extra(extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if find_spec(name) is None]:
-        raise InputError(f"This needs {', '.join(missing)}. Install crg_kernels with its [{extra}] extra.")

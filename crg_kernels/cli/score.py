@@ -18,13 +18,15 @@ def score(
     name: BenchmarkName,
     answers: Annotated[Path, typer.Argument(help="A file of answers, or MME's folder of them.")],
     method: Annotated[str | None, typer.Option(help="Whose answers, in a file from crg eval.")] = None,
-    subset: Annotated[bool, typer.Option("--subset", help="Allow items to have no answer.")] = False,
+    subset: Annotated[
+        bool, typer.Option("--subset", help="Allow items with no answer, and POPE answers with no label.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Score answers that any tool made. No model is loaded."""
     if name == "mme" and not data.labels:  # Its answer files hold the labels.
         data.labels = [answers]
-    benchmark = data.benchmark(name)
+    benchmark = data.scorer(name)
     items, found = benchmark.match(answers, method, subset)
     metrics = benchmark.metrics(benchmark.tally(items, found))
     if as_json:

@@ -1,14 +1,12 @@
 """Which objects are in which photo, from COCO's files or a simple list."""
 
-import contextlib
-import io
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from pycocotools.coco import COCO
 
 from crg_kernels.errors import InputError
 from crg_kernels.inputs.records import Row, canonical, read_values, rows_of, unique
@@ -55,37 +53,42 @@ def read_labels(paths: Sequence[Path]) -> Labels:
 def _from_row(row: Row) -> Photo:
     key = row.id("image_id", "image", "file_name")
     image = row.get("image", "file_name") if row.has("image", "file_name") else key
-    objects = tuple(name.lower() for name in row.words("objects", "mscoco_gt_words"))
+    objects = tuple(class_name(name) for name in row.words("objects", "mscoco_gt_words"))
     return Photo(key, image, objects, (), row.where)
 
 
 def _from_coco(document: dict[str, Any], path: Path) -> Iterator[Photo]:
-    coco = COCO()
-    coco.dataset = document
-    try:
-        # The index would keep 7 and "7" apart.
-        for kind, names in {
-            "images": ["id"],
-            "categories": ["id"],
-            "annotations": ["image_id", "category_id"],
-        }.items():
-            for entry in document.get(kind, ()):
-                entry.update({name: canonical(entry[name]) for name in names if name in entry})
-        with contextlib.redirect_stdout(io.StringIO()):
-            coco.createIndex()
-        for stray in coco.imgToAnns.keys() - coco.imgs.keys():
-            raise InputError(f"{path} has an annotation for the image {stray}, which it does not list.")
-        for image in document["images"]:
-            notes = coco.imgToAnns[image["id"]]
-            objects = {
-                coco.cats[x["category_id"]]["name"].strip().lower() for x in notes if "caption" not in x
-            }
-            captions = tuple(x["caption"] for x in notes if "caption" in x)
-            yield Photo(
-                image["id"], image["file_name"], tuple(objects), captions, f"{path}, image {image['id']}"
-            )
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is not a whole COCO instances or captions file ({error!r}).") from error
+    images = unique((row.id("id"), row) for row in _coco_section(document, "images", path))
+    classes = {}
+    if document.get("categories"):  # A captions file has none.
+        classes = {
+            row.id("id"): class_name(row.get("name")) for row in _coco_section(document, "categories", path)
+        }
+    objects, captions = defaultdict(set), defaultdict(list)
+    for row in _coco_section(document, "annotations", path):
+        if (key := row.id("image_id")) not in images:
+            raise row.error(f"the file lists no image {key}.")
+        if row.has("caption"):
+            captions[key].append(row.get("caption"))
+        elif (category := row.id("category_id")) in classes:
+            objects[key].add(classes[category])
+        else:
+            raise row.error(f"the file lists no category {category}.")
+    for key, row in images.items():
+        yield Photo(key, row.get("file_name"), tuple(sorted(objects[key])), tuple(captions[key]), row.where)
+
+
+def _coco_section(document: dict[str, Any], name: str, path: Path) -> Iterator[Row]:
+    entries = document.get(name)
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise InputError(f"{path} is not a whole COCO instances or captions file: it has no list of {name}.")
+    for number, entry in enumerate(entries, 1):
+        yield Row(entry, f"{path}, entry {number} of {name}")
+
+
+def class_name(typed: str) -> str:
+    """One spelling for the ways in which people type an object's name."""
+    return " ".join(unicodedata.normalize("NFKC", typed).lower().split()).removesuffix(".")
 
 
 def number_in(name: str) -> str:

@@ -1,10 +1,13 @@
 """Which objects a caption names, by CHAIR's rules."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from crg_kernels.errors import InputError
+from crg_kernels.evaluation.labels import class_name
 from crg_kernels.evaluation.lemmas import Tagger, Word, words
 from crg_kernels.inputs.records import read_lines
 
@@ -38,15 +41,22 @@ class Mention(NamedTuple):
     end: int
 
 
+def _synonyms(line: str) -> list[str]:
+    """As in the official scorer, "iPhone" and a word after two spaces stay as they are, and match nothing."""
+    names = re.split(", ?", unicodedata.normalize("NFKC", line).strip())
+    return [name if name.startswith(" ") or name == "iPhone" else class_name(name) for name in names]
+
+
 class Synonyms:
     """From a file with a class on each line: its name, and then other words for it."""
 
     def __init__(self, path: Path, tagger: Tagger) -> None:
         self._tagger = tagger
-        # As in the official scorer, a word after two spaces keeps one, and so matches nothing.
-        lines = (re.split(", ?", line.strip()) for line, _ in read_lines(path))
+        lines = [_synonyms(line) for line, _ in read_lines(path)]
+        if not lines:
+            raise InputError(f"{path} is empty.")
         self.classes = {word: line[0] for line in lines for word in line if word}
-        # It joins no more than two words either, so "stove top oven" counts twice.
+        # The official scorer joins no more than two words, so "stove top oven" counts twice.
         self._phrases = {
             tuple(word.split(" ")): word for word in self.classes if word.count(" ") < 2
         } | _PAIRS

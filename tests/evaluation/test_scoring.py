@@ -1,6 +1,7 @@
 """Each benchmark's rules, on answers small enough to score by hand."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import spacy
 from crg_kernels.evaluation.benchmarks.mme import TASKS
 from crg_kernels.evaluation.benchmarks.pope import build_questions
 from crg_kernels.evaluation.labels import Photo
+from crg_kernels.evaluation.lemmas import analyser
 from crg_kernels.evaluation.mentions import Synonyms
 from tests.albums import write_lines
 
@@ -40,7 +42,7 @@ def test_pope_reads_answers_as_the_official_script_does(score, pope):
     found = score(*pope)
     assert [found[name] for name in ("tp", "fp", "tn", "fn")] == [1, 2, 1, 2]
     assert [found[name] for name in ("accuracy", "f1", "yes_rate", "unreadable")] == pytest.approx(
-        [100 / 3, 100 / 3, 50, 100 / 6]
+        [100 / 3, 100 / 3, 50, 100 / 3]
     )
 
 
@@ -71,11 +73,57 @@ def test_files_as_people_save_them_score_the_same(score, pope, save, which):
         ([*ANSWERS[:5], {"question_id": 6}], "answers.jsonl, line 6: there is no field"),
         (QUESTIONS, "answers.jsonl, line 1: this holds the question"),
         ([x | {"prompt": "Is there a cow?"} for x in ANSWERS], "answers.jsonl, line 1: this answers"),
+        ([x | {"image": "b.jpg"} for x in ANSWERS], "answers.jsonl, line 1: this is about 'b.jpg'"),
     ],
 )
 def test_wrong_answers_files_are_named_with_their_row(score, pope, rows, cause):
     write_lines(pope[1], rows)
     assert cause in score(*pope)
+
+
+@pytest.mark.parametrize(
+    ("text", "yes_rate", "unreadable"),
+    [
+        ("Yes, and no cat.", 0, 100),
+        ("Maybe.", 100, 100),
+        ("<think>Let me look", 100, 100),
+        ("I am not sure.", 0, 100),
+        ("No idea.", 0, 100),
+        ("NO", 100, 100),
+        ("There is no dog.", 0, 0),
+        ("The answer is **yes**.", 100, 0),
+    ],
+)
+def test_pope_counts_unreadable_answers_beside_the_official_score(score, pope, text, yes_rate, unreadable):
+    write_lines(pope[1], [row | {"answer": text} for row in ANSWERS])
+    found = score(*pope)
+    assert (found["yes_rate"], found["unreadable"]) == (yes_rate, unreadable)
+
+
+@pytest.mark.parametrize("style", ["vcd", "pope", "llava"])
+def test_answers_to_all_of_pope_are_scored_on_corrected_labels(score, tmp_path, style):
+    corrected = [QUESTIONS[0] | {"label": "no"}, *QUESTIONS[2:]]
+    options = ["--labels", write_lines(tmp_path / "repope_popular.json", corrected)]
+    rows = [row | {"prompt": row["text"], "text": row["label"]} for row in QUESTIONS]
+    if style == "pope":
+        rows = [{"question": row["prompt"], "answer": row["text"]} for row in rows]
+    if style == "llava":
+        rows = [row | {"question_id": 100 + row["question_id"], "category": "popular"} for row in rows]
+        asked = [row | {"text": row["prompt"] + "\nUse one word."} for row in rows]
+        options += ["--questions", write_lines(tmp_path / "questions.jsonl", asked)]
+    answers = write_lines(tmp_path / "answers.jsonl", rows)
+    assert "pass --subset" in score("pope", answers, *options)
+    found = score("pope", answers, *options, "--subset")
+    assert [found[name] for name in ("items", "tp", "fp", "tn", "fn")] == [5, 1, 1, 3, 0]
+    assert "lack 1 of the 6 answers" in found["notes"][-1]
+
+    write_lines(options[1], [row | {"text": "Is there a cow?"} for row in corrected])
+    assert score("pope", answers, *options, "--subset").startswith("Error:")
+
+
+def test_labels_that_lack_most_answers_are_refused(score, pope):
+    write_lines(pope[3], QUESTIONS[:2])
+    assert "line 3: the labels have nothing with the id '3'" in score(*pope, "--subset")
 
 
 @pytest.mark.parametrize(("negatives", "expected"), [("popular", "e"), ("adversarial", "d")])
@@ -152,6 +200,81 @@ def test_mme_adds_accuracy_and_the_share_of_whole_pairs(score, tmp_path):
     assert "OCR.txt, line 3" in score("mme", tmp_path)
 
 
+def test_mme_reads_llavas_answers_by_their_prompts(score, tmp_path):
+    lines = [
+        "7.jpg\tIs it red?  Please answer yes or no.\tYes",
+        '"7.jpg"\t"Is it blue? Please answer yes or no."\t"No"',
+    ]
+    (tmp_path / "artwork.txt").write_text("\n".join(lines))
+    rows = [
+        {
+            "question_id": "artwork/images/7.png",
+            "prompt": "Is it blue?\nUse one word.",
+            "text": "Now, let me",
+        },
+        {"question_id": "artwork/images/7.png", "prompt": "Is it red?\nUse one word.", "text": "Yes"},
+    ]
+    arguments = ("mme", write_lines(tmp_path / "artwork.jsonl", rows), "--labels", tmp_path, "--subset")
+    found = score(*arguments)
+    assert (found["perception"], found["unreadable"]) == (200, 50)
+    write_lines(arguments[1], [rows[0], rows[1] | {"prompt": "Is it green?"}])
+    assert "line 2: the labels do not ask 'Is it green?'" in score(*arguments)
+
+
+def test_chair_reads_names_as_people_type_them_and_counts_empty_captions(score, tmp_path):
+    (tmp_path / "synonyms.txt").write_text("Dog,\u00a0Puppy\ncat\n", encoding="utf-8")
+    labels = write_lines(
+        tmp_path / "labels.jsonl", [{"image_id": n, "objects": ["ｄog", "Cat."]} for n in (1, 2)]
+    )
+    captions = {"1": {"image_id": 1, "caption": "A puppy and a cat."}, "2": {"image_id": 2, "caption": " "}}
+    found = score(
+        "chair", write_lines(tmp_path / "answers.json", [{"imgToEval": captions}]), "--labels", labels
+    )
+    assert (found["chair_i"], found["recall"], found["empty"]) == (0, 50, 50)
+
+
+@pytest.mark.parametrize("missing", ["nltk", "simplemma", "pooch"])
+def test_a_missing_package_is_named_with_its_extra(score, tmp_path, monkeypatch, missing):
+    analyser.cache_clear()
+    monkeypatch.setitem(sys.modules, missing, None)
+    if missing != "pooch":
+        (tmp_path / "synonyms.txt").write_text(SYNONYMS)
+    path = write_lines(tmp_path / "both.json", [{"image_id": 1, "objects": ["dog"], "caption": "A dog."}])
+    message = score("chair", path, "--labels", path)
+    assert f"This needs {missing}" in message
+    assert "[eval] extra" in message
+
+
+def test_yes_no_answers_are_scored_without_any_extra(score, pope, tmp_path, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("crg_kernels.evaluation.")]:
+        parent, _, child = name.rpartition(".")
+        if parent == "crg_kernels.evaluation":  # A fresh import would replace the attribute for good.
+            monkeypatch.delattr(sys.modules[parent], child)
+        monkeypatch.delitem(sys.modules, name)
+    extras = (
+        "matplotlib",
+        "nltk",
+        "openai",
+        "optuna",
+        "pooch",
+        "requests",
+        "scipy",
+        "simplemma",
+        "sklearn",
+        "spacy",
+    )
+    for name in [*extras, *sys.modules]:
+        if name.partition(".")[0] in extras:
+            monkeypatch.setitem(sys.modules, name, None)
+    assert score(*pope)["tp"] == 1
+    (tmp_path / "count.txt").write_text("a.jpg\tOne?\tYes\tYes\na.jpg\tTwo?\tNo\tNo")
+    assert score("mme", tmp_path, "--subset")["perception"] == 200
+    amber = write_lines(
+        tmp_path / "amber.json", [{"id": 1, "type": "relation", "truth": "no", "response": "No"}]
+    )
+    assert score("amber", amber, "--labels", amber)["f1"] == 100
+
+
 def test_amber_covers_by_relation_and_similarity_and_takes_no_as_positive(score, tmp_path):
     vectors = spacy.blank("en")
     for word, vector in {"sea": [1, 0], "ocean": [1, 0.1], "dog": [0, 1]}.items():
@@ -160,7 +283,7 @@ def test_amber_covers_by_relation_and_similarity_and_takes_no_as_positive(score,
     related = {"person": ["man"], "sea": [], "ocean": [], "dog": [], "tree": [], "sign": [], "cloud": []}
     (tmp_path / "relation.json").write_text(json.dumps(related))
     (tmp_path / "safe_words.txt").write_text("sign\n")
-    labels = [{"id": 1, "type": "generative", "truth": ["person", "sea", "tree"], "hallu": ["dog", "cloud"]}]
+    labels = [{"id": 1, "type": "generative", "truth": ["Person", "sea", "tree"], "hallu": ["dog", "cloud"]}]
     labels += [
         {"id": n, "type": "discriminative-hallucination", "truth": x}
         for n, x in ((2, "no"), (3, "no"), (4, "yes"))

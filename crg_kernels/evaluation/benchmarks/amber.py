@@ -26,8 +26,10 @@ from crg_kernels.evaluation.benchmarks.shared import (
     question_metrics,
     question_tally,
 )
+from crg_kernels.evaluation.labels import class_name
 from crg_kernels.evaluation.lemmas import analyser, words
 from crg_kernels.evaluation.resources import word_list
+from crg_kernels.extras import require_extra
 from crg_kernels.inputs.records import Row, read_lines, read_rows, read_values, unique
 
 _SIMILAR = 0.8
@@ -97,7 +99,7 @@ class Amber(Benchmark):
         return columns_of(rows)
 
     def _describes(self, label: Row, text: str) -> dict[str, Any]:
-        real, targets = label.words("truth"), label.words("hallu")
+        real, targets = self._objects(label, "truth"), self._objects(label, "hallu")
         nouns = [word.lemma for word in words(text, self.sources.tagger) if word.noun]
         nouns = [noun for noun in nouns if noun in self._vocabulary]
         covered, marked, invented = set(), set(), 0
@@ -111,6 +113,13 @@ class Amber(Benchmark):
             invented += found is None
         counts = {"nouns": len(nouns), "invented": invented, "real": len(real), "targets": len(targets)}
         return counts | {"covered": len(covered - {None}), "marked": len(marked - {None})}
+
+    def _objects(self, label: Row, field: str) -> list[str]:
+        """Spelled as in relation.json."""
+        typed = label.words(field)
+        return [
+            name if name in self._related else self._spellings.get(class_name(name), name) for name in typed
+        ]
 
     def _first(self, objects: list[str], matches: Callable[[str], bool]) -> int | None:
         """The index of the first object that matches. Related words go before the objects' own."""
@@ -151,15 +160,20 @@ class Amber(Benchmark):
         return {word: Row(related, where).words(word) for word in related}
 
     @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {class_name(name): name for name in self._related}
+
+    @cached_property
     def _vocabulary(self) -> set[str]:
         return {word for name, related in self._related.items() for word in (name, *related)}
 
     @cached_property
     def _safe(self) -> set[str]:
-        return {line.strip() for line, _ in read_lines(self._list("safe_words.txt"))}
+        return {class_name(line) for line, _ in read_lines(self._list("safe_words.txt"))}
 
     @cached_property
     def _similar(self) -> Callable[[str, str], bool]:
+        require_extra("eval", "spacy")
         import spacy  # It takes seconds, and only descriptions need it.
 
         try:

@@ -1,8 +1,9 @@
 """What a benchmark is: labelled items, a way to read answers to them, and metrics."""
 
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -14,6 +15,7 @@ from crg_kernels.inputs.records import Row, canonical, read_rows, unique
 
 Columns = dict[str, np.ndarray]  # Each has an entry for every item.
 Metrics = dict[str, float]  # Shares are in percent. A metric of one part is named "part/metric".
+QUESTION_FIELDS = ("question", "prompt", "query")  # Where a row of answers may repeat its question.
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Sources:
     negatives: Literal["random", "popular", "adversarial"] = "adversarial"
     tagger: Tagger = "nltk"
     vectors: str = "en_core_web_lg"
-    judge_url: str | None = None
+    judge_url: str | None = field(default=None, repr=False)  # It may hold a password.
     judge_model: str | None = None
     judge_prompt: Path | None = None
     verdicts: Path | None = None
@@ -64,12 +66,14 @@ class Benchmark(ABC):
     max_new_tokens: ClassVar[int] = 512  # For the items that are not yes/no questions.
     id_fields: ClassVar[tuple[str, ...]] = ("id",)
     text_fields: ClassVar[tuple[str, ...]] = ("text",)
+    mismatch_remedy: ClassVar[str] = "Check that the labels are the ones for these answers."
     sample_size: int | None = None  # Set if the labels cover a whole data set, of which people use so many.
     items: list[Item]
 
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
-        self.items = list(unique((item.id, item) for item in self.read_items()).values())
+        self.by_id = unique((item.id, item) for item in self.read_items())
+        self.items = list(self.by_id.values())
         if not self.items:
             raise InputError(f"{', '.join(map(str, sources.labels))} gives this benchmark nothing to ask.")
 
@@ -102,11 +106,35 @@ class Benchmark(ABC):
 
     def read_answers(self, path: Path, method: str | None) -> Iterator[tuple[str, Answer]]:
         """(the item's id, the answer) in a file that any tool made."""
-        for row in rows_by(method, path):
-            yield self.answer_id(row), Answer(row.get(*self.text_fields), row.where, **_extras(row))
+        rows = rows_by(method, path)
+        for row, key in zip(rows, self.answer_ids(rows, path), strict=True):
+            if key in self.by_id:
+                self.check_answer(row, self.by_id[key])
+            text = unicodedata.normalize("NFC", row.get(*self.text_fields)).strip()
+            yield key, Answer(text, row.where, **_extras(row))
 
-    def answer_id(self, row: Row) -> str:
-        return row.id(*self.id_fields)
+    def answer_ids(self, rows: Sequence[Row], path: Path) -> list[str]:
+        """The id of the item that each row answers."""
+        return [row.id(*self.id_fields) for row in rows]
+
+    def check_answer(self, row: Row, item: Item) -> None:
+        """Ids are often row numbers, which fit any labels, so a question in the row must be the item's."""
+        if row.has(*QUESTION_FIELDS) and not self.asks(asked := row.get(*QUESTION_FIELDS), item):
+            raise row.error(
+                f"this answers {asked!r:.60}, but {item.where} asks {item.prompt!r:.60}. "
+                + self.mismatch_remedy
+            )
+
+    def asks(self, prompt: str, item: Item) -> bool:
+        """Whether a prompt holds the item's question. A description may be asked for in any words."""
+        return not item.question or plain(item.prompt) in plain(prompt)
+
+    def leave_out(self, unlabelled: Mapping[str, Answer], labelled: int, subset: bool) -> None:
+        """Accept or refuse answers that have no label, beside `labelled` others that have one."""
+        key, answer = next(iter(unlabelled.items()))
+        raise InputError(
+            f"{answer.where}: the labels have nothing with the id {key!r}. {self.mismatch_remedy}"
+        )
 
     def expected(self, answered: Mapping[str, Answer]) -> list[Item]:
         """The items that a file with these answers must cover."""
@@ -114,9 +142,10 @@ class Benchmark(ABC):
 
     def match(self, path: Path, method: str | None, subset: bool) -> tuple[list[Item], list[Answer]]:
         answers = unique(self.read_answers(path, method))
-        known = {item.id for item in self.items}
-        for key in (key for key in answers if key not in known):
-            raise InputError(f"{answers[key].where}: the labels have nothing with the id {key!r}.")
+        if not answers:
+            raise InputError(f"{path} holds no answer to the labels' items.")
+        if unlabelled := {key: answer for key, answer in answers.items() if key not in self.by_id}:
+            self.leave_out(unlabelled, len(answers) - len(unlabelled), subset)
         if not subset and (missing := [item for item in self.expected(answers) if item.id not in answers]):
             raise InputError(
                 f"{path} has no answer for {missing[0].id!r} ({missing[0].where}); {len(missing)} are "
@@ -139,6 +168,12 @@ def rows_by(method: str | None, path: Path) -> list[Row]:
 def _extras(row: Row) -> dict[str, Any]:
     names = ("margin", "cut_off") if row.has("format_version") else ()
     return {name: row.fields[name] for name in names if isinstance(row.fields.get(name), int | float)}
+
+
+def plain(question: str) -> str:
+    """Without what differs between copies of a question: case, spaces, "a" or "an", and a typing error."""
+    words = unicodedata.normalize("NFKC", question).lower().split()
+    return " ".join(words).replace(" an ", " a ").replace("imange", "image")
 
 
 def yes_label(value: object, where: str) -> bool:

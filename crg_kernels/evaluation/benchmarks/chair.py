@@ -19,8 +19,9 @@ from crg_kernels.evaluation.labels import find_photo, number_in, read_labels
 from crg_kernels.evaluation.lemmas import analyser
 from crg_kernels.evaluation.mentions import Synonyms
 from crg_kernels.evaluation.resources import word_list
-from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.records import Row
+
+_PROMPT = "Please describe this image in detail."
 
 
 class Chair(Benchmark):
@@ -45,7 +46,7 @@ class Chair(Benchmark):
             self.synonyms.add(unknown)
         self._ids = {photo.image: photo.id for photo in photos} | {photo.id: photo.id for photo in photos}
         self._objects: dict[str, set[str]] = {}
-        return (Item(photo.id, photo.image, DEFAULT_PROMPT, photo, photo.where) for photo in photos)
+        return (Item(photo.id, photo.image, _PROMPT, photo, photo.where) for photo in photos)
 
     def objects(self, item: Item) -> set[str]:
         """The classes that are labelled, or that people named in their captions."""
@@ -63,7 +64,10 @@ class Chair(Benchmark):
     def find_image(self, folder: Path, item: Item) -> Path:
         return find_photo(folder, item.image)
 
-    def answer_id(self, row: Row) -> str:
+    def answer_ids(self, rows: Sequence[Row], path: Path) -> list[str]:
+        return [self._photo_id(row) for row in rows]
+
+    def _photo_id(self, row: Row) -> str:
         key = row.id("image_id", "image", "file_name", "id", "question_id")
         name = Path(key).name
         return self._ids.get(key) or self._ids.get(name) or (number_in(name) if self.sample_size else key)

@@ -1,13 +1,15 @@
 """MME: a pair of yes/no questions on each image, in 14 tasks."""
 
+import csv
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation.benchmarks.base import (
+    QUESTION_FIELDS,
     Answer,
     Benchmark,
     Columns,
@@ -15,10 +17,11 @@ from crg_kernels.evaluation.benchmarks.base import (
     Metrics,
     columns_of,
     percent,
+    plain,
     yes_label,
 )
 from crg_kernels.evaluation.benchmarks.shared import question_metrics, question_tally
-from crg_kernels.inputs.records import read_lines
+from crg_kernels.inputs.records import Row, read_lines
 
 _GROUPS = {
     "perception": (
@@ -32,6 +35,8 @@ TASKS = tuple(task for tasks in _GROUPS.values() for task in tasks)
 
 class Mme(Benchmark):
     headline = ("perception", "cognition", "accuracy", "yes_rate")
+    id_fields = ("question_id", "id")
+    text_fields = ("answer", "response", "text")
 
     def read_items(self) -> Iterator[Item]:
         items = [item for item, _ in _read(self.sources.only_labels)]
@@ -39,13 +44,34 @@ class Mme(Benchmark):
         return iter(items)
 
     def read_answers(self, path: Path, method: str | None) -> Iterator[tuple[str, Answer]]:
-        if not path.is_dir() and path.stem not in TASKS:
+        if not path.is_dir() and not _is_task_file(path):
             yield from super().read_answers(path, method)
             return
         for item, response in _read(path):
             if response is None:
                 raise InputError(f"{item.where}: there is no response, in a fourth column.")
             yield item.id, Answer(response, item.where)
+
+    def answer_ids(self, rows: Sequence[Row], path: Path) -> list[str]:
+        return [self._answer_id(row) for row in rows]
+
+    def _answer_id(self, row: Row) -> str:
+        """LLaVA gives both of a pair their image's path as an id, so only the prompt tells them apart."""
+        if (key := row.id(*self.id_fields)) in self.by_id:
+            return key
+        image = PureWindowsPath(key)  # It splits at either kind of slash.
+        task = next((part for part in image.parts if part in TASKS), None)
+        ids = (f"{task}/{image.stem}/{label}" for label in ("yes", "no"))
+        if not (pair := [self.by_id[item_id] for item_id in ids if item_id in self.by_id]):
+            return key
+        prompt = row.get(*QUESTION_FIELDS)
+        if not (asked := [item for item in pair if self.asks(prompt, item)]):
+            raise row.error(f"the labels do not ask {prompt!r:.80} of {key}. {self.mismatch_remedy}")
+        return max(asked, key=lambda item: len(item.prompt)).id  # One question may hold the other.
+
+    def asks(self, prompt: str, item: Item) -> bool:
+        """LLaVA replaces MME's instruction with its own."""
+        return plain(item.prompt).removesuffix("please answer yes or no.").strip() in plain(prompt)
 
     def match(self, path: Path, method: str | None, subset: bool) -> tuple[list[Item], list[Answer]]:
         items, answers = super().match(path, method, subset)
@@ -84,11 +110,18 @@ class Mme(Benchmark):
         return totals | question_metrics(columns) | {f"{task}/score": score for task, score in tasks.items()}
 
 
+def _is_task_file(path: Path) -> bool:
+    return path.stem in TASKS and path.suffix.lower() not in (".json", ".jsonl")
+
+
 def _read(path: Path) -> Iterator[tuple[Item, str | None]]:
     """A folder of task files, one such file, or the data set's own folder, with a file for each image."""
     if not path.is_dir():
-        if path.stem not in TASKS:
-            raise InputError(f"{path} is no folder, and is not named after one of the tasks {list(TASKS)}.")
+        if not _is_task_file(path):
+            raise InputError(
+                f"MME's labels are a folder, or a text file named after one of the tasks {list(TASKS)}. "
+                f"{path} is neither, so pass them with --labels."
+            )
         yield from _read_file(path, path.stem, None)
         return
     for task in TASKS:
@@ -101,15 +134,20 @@ def _read(path: Path) -> Iterator[tuple[Item, str | None]]:
 
 def _read_file(file: Path, task: str, image: str | None) -> Iterator[tuple[Item, str | None]]:
     for line, where in read_lines(file):
-        cells = [image, *line.split("\t", 2)] if image else line.split("\t", 3)
+        cells = [image, *_cells(line)] if image else _cells(line)
         if len(cells) < 3:
             raise InputError(f"{where}: expected an image, a question and a label, with tabs between them.")
         name, truth = Path(cells[0].strip()), yes_label(cells[2], where)
         key = f"{task}/{name.stem}/{'yes' if truth else 'no'}"
         yield (
             Item(key, f"{task}/{name}", cells[1].strip(), truth, where, task),
-            cells[3] if cells[3:] else None,
+            "\t".join(cells[3:]) if cells[3:] else None,
         )
+
+
+def _cells(line: str) -> list[str]:
+    """MME quotes nothing, so a response may open with a quotation mark. Some exports quote every cell."""
+    return next(csv.reader([line], delimiter="\t")) if line.startswith('"') else line.split("\t")
 
 
 def _require_pairs(items: Sequence[Item]) -> None:

@@ -6,7 +6,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from crg_kernels.errors import InputError
 from crg_kernels.evaluation.benchmarks.base import (
+    QUESTION_FIELDS,
     Answer,
     Benchmark,
     Columns,
@@ -14,17 +16,18 @@ from crg_kernels.evaluation.benchmarks.base import (
     Metrics,
     columns_of,
     percent,
+    plain,
 )
 from crg_kernels.evaluation.benchmarks.shared import caption_metrics, caption_tally
 from crg_kernels.evaluation.judge import Judge
-from crg_kernels.inputs.records import read_rows
+from crg_kernels.inputs.records import Row, read_rows
 
 _LOWEST_CLEAN = 3
 
 
 class MmHal(Benchmark):
     headline = ("hallucination_rate", "score")
-    id_fields = ("image_id", "id")
+    id_fields = ("image_id", "id", "question_id")
     text_fields = ("model_answer", "answer", "response", "text")
 
     def read_items(self) -> Iterator[Item]:
@@ -32,6 +35,24 @@ class MmHal(Benchmark):
             image = PurePosixPath(row.get("image_src")).name
             truth = ", ".join(row.words("image_content")), row.get("question"), row.get("gt_answer")
             yield Item(row.id("image_id"), image, truth[1], truth, row.where, row.get("question_type"))
+
+    def answer_ids(self, rows: Sequence[Row], path: Path) -> list[str]:
+        """Scripts in LLaVA's style number their answers, or only keep them in the template's order."""
+        ids = [row.id(*self.id_fields) for row in rows if row.has(*self.id_fields)]
+        if any(row.has("image_id") for row in rows) or not self.by_id.keys().isdisjoint(ids):
+            return super().answer_ids(rows, path)
+        if len(rows) != len(self.items) or not all(row.has(*QUESTION_FIELDS) for row in rows):
+            raise InputError(
+                f"{path} has no image_id, so its {len(rows)} rows must repeat the template's "
+                f"{len(self.items)} questions in order, under 'question' or 'prompt'."
+            )
+        if len(set(ids)) == len(rows) and all(number.isdecimal() for number in ids):
+            numbered = dict(zip(sorted(ids, key=int), self.by_id, strict=True))
+            return [numbered[number] for number in ids]
+        return list(self.by_id)
+
+    def asks(self, prompt: str, item: Item) -> bool:
+        return plain(item.prompt) in plain(prompt)
 
     @cached_property
     def _judge(self) -> Judge:

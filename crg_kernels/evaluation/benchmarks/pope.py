@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -10,31 +10,42 @@ import numpy as np
 
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation.benchmarks.base import (
+    QUESTION_FIELDS,
     Answer,
     Benchmark,
     Columns,
     Item,
     Metrics,
+    Sources,
     columns_of,
-    rows_by,
+    plain,
     taken,
     yes_label,
 )
 from crg_kernels.evaluation.benchmarks.shared import question_metrics, question_tally
-from crg_kernels.evaluation.labels import Photo, find_photo, read_labels
+from crg_kernels.evaluation.labels import Photo, find_photo, number_in, read_labels
 from crg_kernels.inputs.records import Row, read_rows
 
 SPLITS = ("random", "popular", "adversarial")
 _EACH = 3  # The present objects asked of a photo, and the absent ones.
+_MOST_UNASKED = 0.05  # LLaVA's questions lack 3% of the newer random split. Other splits differ far more.
 
 
 class Pope(Benchmark):
     headline = ("accuracy", "f1", "auroc", "yes_rate")
     id_fields = ("question_id", "id")
     text_fields = ("answer", "response", "text")
+    mismatch_remedy = (
+        "Check that the labels are those of the answers' split. "
+        "For answers to LLaVA's question file, pass that file with --questions."
+    )
+
+    def __init__(self, sources: Sources) -> None:
+        self._elsewhere: set[str] = set()  # The ids in --questions of splits that have no labels here.
+        self._notes: list[str] = []
+        super().__init__(sources)
 
     def read_items(self) -> Iterator[Item]:
-        self._elsewhere: set[str] = set()  # The ids in --questions of splits that have no labels here.
         files = [file for path in self.sources.labels for file in _files(path)]
         if not files or not read_rows(files[0])[0].has("label", "text", "question"):
             photos, whole_set = read_labels(files)
@@ -50,53 +61,88 @@ class Pope(Benchmark):
                     yield _item(f"{part}/{key}" if part else key, row, row, part)
 
     def _paired(self, path: Path, files: list[Path]) -> Iterator[Item]:
-        """LLaVA's questions have no labels, and follow the order of their category's file."""
+        """LLaVA's questions have no labels, and ids of their own. Their category names the split."""
         categories = defaultdict(list)
         for row in read_rows(path):
-            categories[row.get("category")].append(row)
+            categories[row.get("category").strip().lower()].append(row)
         for file in files:
-            part, labels = _split_of(file), read_rows(file)
-            if len(asked := categories.pop(part, [])) != len(labels):
-                raise InputError(
-                    f"{path} has {len(asked)} questions in the category {part!r}, and {file} has "
-                    f"{len(labels)}. LLaVA's questions go with POPE's older release, "
-                    "whose random split has 2,910."
-                )
-            for rows in (asked, labels):
-                rows.sort(key=lambda row: row.id(*self.id_fields).zfill(20))
-            for question, label in zip(asked, labels, strict=True):
-                if question.get("image") != label.get("image") or not _asks(
-                    question.get("text"), label.get("text")
-                ):
-                    raise question.error(f"this is not the question at {label.where}.")
-                yield _item(question.id(*self.id_fields), question, label, part if len(files) > 1 else "")
+            split = _split_of(file)
+            if split not in categories:
+                raise InputError(f"{path} has no questions left in the category {split!r}, for {file}.")
+            yield from self._paired_split(categories.pop(split), file, split if len(files) > 1 else "")
         self._elsewhere = {row.id(*self.id_fields) for rows in categories.values() for row in rows}
 
+    def _paired_split(self, questions: list[Row], file: Path, part: str) -> Iterator[Item]:
+        labels = read_rows(file)
+        waiting = defaultdict(list)  # A split may ask the same question twice.
+        for label in labels:
+            waiting[_subject(label)].append(label)
+        paired = 0
+        for question in questions:
+            if same := waiting[_subject(question)]:
+                paired += 1
+                yield _item(question.id(*self.id_fields), question, same.pop(0), part)
+        unasked = [label for same in waiting.values() for label in same]
+        if len(unasked) > _MOST_UNASKED * len(labels):
+            raise unasked[0].error(
+                f"--questions lacks this question, and {len(unasked)} of the file's {len(labels)} in all. "
+                "Check that both files are whole, and that this one is named after its split."
+            )
+        if not paired == len(labels) == len(questions):
+            self._notes.append(
+                f"{paired} questions are both among the {len(labels)} of {file.name} "
+                f"and among that split's {len(questions)} in --questions. Only they count."
+            )
+
     def read_answers(self, path: Path, method: str | None) -> Iterator[tuple[str, Answer]]:
-        rows, items = rows_by(method, path), {item.id: item for item in self.items}
-        self._places: dict[str, str] = {}
-        if not any(row.has(*self.id_fields) for row in rows):  # As POPE's own script has them.
-            if len(rows) != len(items) or not all(row.has("question", "prompt") for row in rows):
-                raise InputError(
-                    f"{path} has no question_id, so its {len(rows)} rows must repeat the {len(items)} "
-                    "questions in order, under 'question'."
-                )
-            self._places = {row.where: key for row, key in zip(rows, items, strict=True)}
-        for row, (key, answer) in zip(rows, super().read_answers(path, method), strict=True):
-            if item := items.get(key):
-                if _asks(answer.text, item.prompt) and len(answer.text) <= len(item.prompt):
-                    raise row.error("this holds the question, and no answer.")
-                asked = row.get("question", "prompt") if row.has("question", "prompt") else item.prompt
-                if not _asks(asked, item.prompt):
-                    raise row.error(
-                        f"this answers {asked!r:.60}, but {item.where} asks {item.prompt!r:.60}. "
-                        "For answers to LLaVA's question file, pass that file with --questions."
-                    )
+        for key, answer in super().read_answers(path, method):
             if key not in self._elsewhere:
                 yield key, answer
 
-    def answer_id(self, row: Row) -> str:
-        return self._places.get(row.where) or super().answer_id(row)
+    def answer_ids(self, rows: Sequence[Row], path: Path) -> list[str]:
+        if any(row.has(*self.id_fields) for row in rows):
+            return super().answer_ids(rows, path)
+        # POPE's own script pairs answers with questions by their order.
+        if len(rows) < len(self.items) or not all(row.has(*QUESTION_FIELDS) for row in rows):
+            raise InputError(
+                f"{path} has no question_id, so its {len(rows)} rows must repeat the {len(self.items)} "
+                "questions in order, under 'question'."
+            )
+        if len(rows) == len(self.items):
+            return list(self.by_id)
+        return [str(number) for number in range(1, len(rows) + 1)]  # RePOPE keeps POPE's row numbers as ids.
+
+    def check_answer(self, row: Row, item: Item) -> None:
+        super().check_answer(row, item)
+        text = row.get(*self.text_fields)
+        if self.asks(text, item) and len(text) <= len(item.prompt):
+            raise row.error("this holds the question, and no answer.")
+        image = row.fields.get("image")
+        if isinstance(image, str) and _photo_key(image) != _photo_key(item.image):
+            raise row.error(
+                f"this is about {image!r}, but {item.where} is about {item.image!r}. {self.mismatch_remedy}"
+            )
+
+    def asks(self, prompt: str, item: Item) -> bool:
+        return _bare(item.prompt) in plain(prompt)
+
+    def leave_out(self, unlabelled: Mapping[str, Answer], labelled: int, subset: bool) -> None:
+        """RePOPE drops the few questions that it finds ambiguous. Labels that lack most are another set's."""
+        if len(unlabelled) > labelled:
+            super().leave_out(unlabelled, labelled, subset)
+        key, answer = next(iter(unlabelled.items()))
+        if not subset:
+            raise InputError(
+                f"{answer.where}: the labels have nothing with the id {key!r}, and lack {len(unlabelled)} of "
+                "the answers in all. If they drop questions on purpose, as RePOPE's do, pass --subset."
+            )
+        self._notes.append(
+            f"The labels lack {len(unlabelled)} of the {len(unlabelled) + labelled} answers, which were left "
+            f"out. The first has the id {key!r}."
+        )
+
+    def notes(self) -> list[str]:
+        return self._notes
 
     def find_image(self, folder: Path, item: Item) -> Path:
         return find_photo(folder, item.image)
@@ -148,13 +194,17 @@ def _item(key: str, question: Row, label: Row, part: str) -> Item:
     return Item(key, question.get("image"), question.get("text", "question"), truth, label.where, part)
 
 
-def _asks(text: str, question: str) -> bool:
-    """Whether a prompt holds the question. The releases differ in articles, and in a typing error."""
+def _bare(question: str) -> str:
+    """Without the instruction that LLaVA puts on a second line."""
+    return plain(question.strip().split("\n")[0])
 
-    def plain(words: str) -> str:
-        return " ".join(words.lower().split()).replace(" an ", " a ").replace("imange", "image")
 
-    return plain(question.split("\n")[0]) in plain(text)
+def _photo_key(image: str) -> str:
+    return number_in(Path(image.strip()).name)
+
+
+def _subject(row: Row) -> tuple[str, str]:
+    return _photo_key(row.get("image")), _bare(row.get("text", "question"))
 
 
 def build_questions(photos: Sequence[Photo], negatives: str, seed: int) -> Iterator[Item]:
