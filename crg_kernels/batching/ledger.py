@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from crg_kernels.batching import migration
 from crg_kernels.batching.identity import changes, file_digest, fingerprint
@@ -19,8 +20,8 @@ from crg_kernels.inputs.stored import read_stored
 # From a method's name, the ids of the requests that its settings were fitted on.
 FittedOn = Callable[[str], Collection[RequestId]]
 _Pairs = list[tuple[Record, Request | None]]
-_REQUEST_FIELDS = {"id", "method", "images", "prompt"}
-_ANSWER_FIELDS = {"text", "tokens", "changed", "cut_off"}
+_REQUEST_FIELDS: dict[str, Any] = {"id": str | int | float, "method": str, "images": list, "prompt": str}
+_ANSWER_FIELDS = {"text": str, "tokens": int | float, "changed": int | float, "cut_off": int | float}
 
 
 class Ledger:
@@ -80,8 +81,11 @@ class Ledger:
         records = self._journal.read()
         for number, record in enumerate(records, 1):
             needed = _REQUEST_FIELDS if "error" in record else _REQUEST_FIELDS | _ANSWER_FIELDS
-            if missing := sorted(name for name in needed if record.get(name) is None):
-                raise InputError(f"{self.path}: result {number} has no {missing[0]!r}. Delete it to redo it.")
+            for name, kind in needed.items():
+                if not isinstance(record.get(name), kind):
+                    raise InputError(
+                        f"{self.path}: result {number} has no valid {name!r}. Delete it to redo it."
+                    )
         return records
 
     def recorder(self, requests: Iterable[Request]) -> Callable[[list[Record]], list[Record]]:

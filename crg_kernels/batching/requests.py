@@ -14,7 +14,7 @@ from crg_kernels.batching.folders import find_photos
 from crg_kernels.batching.method import Request, RequestId
 from crg_kernels.errors import CRGWarning, InputError
 from crg_kernels.inputs.outputs import real_path
-from crg_kernels.inputs.records import Row, read_rows
+from crg_kernels.inputs.records import Row, canonical, read_rows
 
 # The names of each field. The first one that a row has is read.
 _ID = ("id", "question_id")
@@ -56,18 +56,20 @@ def _entries(path: Path, prompt: str, max_new_tokens: int) -> Iterator[_Entry]:
             name = photo.relative_to(path).as_posix()
             yield _Entry(Request(name, (real_path(photo),), prompt, max_new_tokens), str(photo), path)
     elif is_batch(path):
-        rows = read_rows(path)
-        _report_unread_fields(rows)
-        for number, row in enumerate(rows, 1):
+        unread: dict[str, str] = {}  # Each name with its first place.
+        for number, row in enumerate(read_rows(path), 1):
+            for name in _unread_fields(row):
+                _refuse_misspelling(row, name)
+                unread.setdefault(name, row.where)
             request = Request(
                 id=_id(row) if row.has(*_ID) else str(number),
                 images=tuple(real_path(path.parent / name) for name in _image_names(row)),
                 prompt=row.get(*_PROMPT) if row.has(*_PROMPT) else prompt,
-                max_new_tokens=row.get(*_LIMIT, kind=int) if row.has(*_LIMIT) else max_new_tokens,
+                max_new_tokens=_limit(row) if row.has(*_LIMIT) else max_new_tokens,
             )
-            if request.max_new_tokens < 1:
-                raise row.error("max_new_tokens must be at least 1.")
             yield _Entry(request, row.where, None if row.has(*_ID) else path)
+        for name, where in unread.items():
+            warnings.warn(f"{where}: the field {name!r} is not read.", CRGWarning, stacklevel=2)
     else:
         yield _Entry(Request(str(path), (real_path(path),), prompt, max_new_tokens), str(path), None)
 
@@ -77,6 +79,14 @@ def _id(row: Row) -> RequestId:
     if isinstance(value, float) and not math.isfinite(value):
         raise row.error(f"the id is {value}, which is not a name or a number.")
     return value
+
+
+def _limit(row: Row) -> int:
+    value = row.fields["max_new_tokens"]
+    digits = canonical(value)  # Tables export 12 as 12.0 or "12".
+    if not digits.isdecimal() or int(digits) < 1:
+        raise row.error(f"max_new_tokens is {value!r:.60}, and must be a whole number of at least 1.")
+    return int(digits)
 
 
 def _image_names(row: Row) -> list[str]:
@@ -90,16 +100,9 @@ def _image_names(row: Row) -> list[str]:
     return names
 
 
-def _report_unread_fields(rows: list[Row]) -> None:
-    first_places: dict[str, str] = {}
-    for row in rows:
-        read = {next(filter(row.has, names), None) for names in _FIELDS}
-        for name in row.fields:
-            if name not in read and row.has(name):
-                _refuse_misspelling(row, name)
-                first_places.setdefault(name, row.where)
-    for name, where in first_places.items():
-        warnings.warn(f"{where}: the field {name!r} is not read.", CRGWarning, stacklevel=2)
+def _unread_fields(row: Row) -> list[str]:
+    read = {next(filter(row.has, names), None) for names in _FIELDS}
+    return [name for name in row.fields if name not in read and row.has(name)]
 
 
 def _refuse_misspelling(row: Row, name: str) -> None:

@@ -44,6 +44,14 @@ def test_any_other_unread_field_is_named(photo, name):
     assert (request.id, request.prompt) == (1, "mine")
 
 
+def test_a_limit_may_be_written_as_tables_export_it(photo):
+    requests = read(photo, *({"max_new_tokens": limit} for limit in (12, 12.0, "12", None)))
+    assert [request.max_new_tokens for request in requests] == [12, 12, 12, 4]
+    for limit in (0, -1, 1.5, "n/a", True):
+        with pytest.raises(InputError, match="line 1: max_new_tokens is"):
+            read(photo, {"max_new_tokens": limit})
+
+
 def test_folders_are_searched_through_links_and_what_is_left_out_is_named(photo, tmp_path):
     for name in ("p/a.png", "p/c.ppm", "p/d.cr2", "p/.e.png", "q/a.png", "elsewhere/b.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

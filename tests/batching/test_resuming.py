@@ -104,6 +104,17 @@ def test_a_changed_model_is_refused(crg, job, name):
     assert answers() == before
 
 
+def test_results_that_an_editor_has_saved_resume_or_name_the_damage(crg, job, monkeypatch):
+    crg(*GENERATE, model="model")
+    path, before = Path("answers.jsonl"), answers()
+    monkeypatch.setattr(Session, "network", None)
+    path.write_text(path.read_text().rstrip(), encoding="utf-8-sig", newline="\r\n")
+    assert crg(*GENERATE, model="model").exit_code == 0
+    assert answers() == before
+    albums.write_lines(path, [record | {"tokens": "n/a"} for record in albums.read_lines(path)])
+    assert "result 1 has no valid 'tokens'" in crg(*GENERATE, model="model").stderr
+
+
 def test_a_model_from_the_hub_is_known_by_its_commit(monkeypatch):
     monkeypatch.setattr(identity, "cached_file", lambda model, name: f"cache/snapshots/abc/{name}")
     settings = identity.model_settings("someone/model", None, "float32", one_tile=False)
