@@ -1,17 +1,22 @@
-"""lmms-eval itself, on a task of local files."""
+"""lmms-eval itself on a task of local files, and the plug-in on the options of real tasks."""
 
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from PIL import Image
+from transformers import AutoProcessor
 
 import crg_kernels as crg
 from tests import albums, checkpoint, tiny
 
-pytest.importorskip("lmms_eval", reason="make test installs it")
+lmms_eval = pytest.importorskip("lmms_eval", reason="make test installs it")
 TASK = """
 task: local
 dataset_path: json
@@ -50,3 +55,76 @@ def test_its_answers_are_the_references(checkpoint_folder, album, tmp_path):
     )
     assert (found := list(tmp_path.glob("out/**/*results.json"))), done.stdout + done.stderr
     assert json.loads(found[0].read_text())["results"]["local"]["exact_match,none"] == 1
+
+
+def options_of(task):
+    """The generation options of an installed task, with those that lmms-eval adds."""
+    from lmms_eval.api.task import TaskConfig
+    from lmms_eval.utils import load_yaml_config
+
+    path = Path(lmms_eval.__path__[0], "tasks", task, f"{task}.yaml")
+    given = load_yaml_config(path, mode="simple")["generation_kwargs"]
+    return TaskConfig(task=task, output_type="generate_until", generation_kwargs=given).generation_kwargs
+
+
+def ask(plug_in, photo, options):
+    plug_in.task_dict = {"task": {"test": [Image.open(photo)]}}
+    request = SimpleNamespace(args=("the dog", options, lambda image: [image], 0, "task", "test"))
+    torch.manual_seed(0)
+    return plug_in.generate_until([request])[0]
+
+
+@pytest.fixture
+def plug_in(tmp_path):
+    """Its answers end within some dozens of tokens, and hold blank lines."""
+    from crg_kernels_lmms.model import GatedModel
+
+    model = tiny.model()
+    model.generation_config.update(eos_token_id=tiny.EOS, exponential_decay_length_penalty=(30, 2.0))
+    model.save_pretrained(tmp_path / "model")
+    checkpoint.processor().save_pretrained(tmp_path / "model")
+    vocabulary = tmp_path / "model" / "tokenizer.json"
+    vocabulary.write_text(re.sub(r'"▁([a-z])"', r'"\1\\n\\n"', vocabulary.read_text()))
+    return GatedModel(str(tmp_path / "model"), device="cpu", dtype="float32")
+
+
+def by_generate(plug_in, photo, **options):
+    processor = AutoProcessor.from_pretrained(plug_in.model.name_or_path)
+    inputs = processor(Image.open(photo), "USER: <image>the dog ASSISTANT:", return_tensors="pt")
+    torch.manual_seed(0)
+    ids = plug_in.model.generate(**inputs, **options)
+    return processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+
+
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [
+        # It says do_sample: false, but lmms-eval's models go by its temperature. Its `until` is implied.
+        ("mmvet", {"do_sample": True, "temperature": 0.2, "top_p": 1.0, "max_new_tokens": 1024}),
+        # Its limit is the model's whole context, and it has an image_aspect_ratio.
+        ("llava-in-the-wild", {"do_sample": False, "max_new_tokens": 4096}),
+        ("seedbench", {"do_sample": False, "max_new_tokens": 1024}),
+    ],
+)
+def test_a_real_tasks_options_mean_what_they_do_to_lmms_evals_models(plug_in, photo, task, expected):
+    answer = ask(plug_in, photo, options_of(task))
+    assert answer == by_generate(plug_in, photo, **expected)
+    assert "\n\n" in answer
+
+
+def test_a_stop_that_a_task_names_cuts_the_answer(plug_in, photo):
+    whole = by_generate(plug_in, photo, max_new_tokens=30)
+    stop = next(letter for letter in whole if letter != whole[0] and not letter.isspace())
+    options = {
+        "until": [stop, "\n\n"],
+        "max_new_tokens": 30,
+        "temperature": 0,
+        "top_p": None,
+        "do_sample": True,
+    }
+    assert ask(plug_in, photo, options) == whole.partition(stop)[0].strip() != ""
+
+
+def test_beams_are_refused_by_name(plug_in, photo):
+    with pytest.raises(crg.UnsupportedError, match="num_beams"):
+        ask(plug_in, photo, {"num_beams": 2})
