@@ -11,6 +11,7 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from crg_kernels.config import CRGConfig
 from crg_kernels.errors import InputError
+from crg_kernels.inputs.template import Template
 
 FUNCTION_WORDS = frozenset(
     """a about above across after against all along also although am among an and another any are around as at
@@ -22,7 +23,6 @@ FUNCTION_WORDS = frozenset(
     we were what when where whether which while who whom whose why will with within without would yes yet you
     your""".split()  # noqa: SIM905
 )
-_STAND_IN = "ANSWER0"
 _SPACES = "Ġ▁ "  # How tokenizers spell one.
 _OPENING = re.compile(f"[{_SPACES}][a-z]+")  # A name may rightly come from general knowledge.
 
@@ -121,13 +121,7 @@ def _content_mask(tokenizer: Any, size: int) -> torch.Tensor:
 def answer_tokens(processor: Any, answer: str) -> list[int]:
     """The tokens of a text, as the chat template spells it when it is the model's answer."""
     tokenizer = getattr(processor, "tokenizer", processor)
-    if not getattr(processor, "chat_template", None):
-        return tokenizer.encode(answer, add_special_tokens=False)
-    turns = [
-        {"role": role, "content": said if processor is tokenizer else [{"type": "text", "text": said}]}
-        for role, said in (("user", "Is it?"), ("assistant", _STAND_IN))
-    ]
-    before = processor.apply_chat_template(turns, tokenize=False).rpartition(_STAND_IN)[0]
+    before = Template(processor).before_answer()
     asked, whole = (tokenizer.encode(x, add_special_tokens=False) for x in (before, before + answer))
     return whole[len(commonprefix([asked, whole])) :]  # noqa: RUF071 (not paths)
 
@@ -152,7 +146,7 @@ def _from_checkpoint(name: str, revision: str, loader: Any) -> Any:
         raise InputError(problem.format("the model has no checkpoint to load it from"))
     try:
         loaded = loader.from_pretrained(name, revision=revision, trust_remote_code=False)
-    except (OSError, ValueError, ImportError) as error:
+    except Exception as error:  # A damaged file fails in whichever parser reads it.
         raise InputError(problem.format(f"it did not load from {name} ({error})")) from error
     # From a folder without tokenizer files, transformers builds one that knows only its special tokens.
     tokenizer = getattr(loaded, "tokenizer", loaded)

@@ -14,6 +14,7 @@ from crg_kernels.cli.data import require_extra
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import Session
 from crg_kernels.errors import InputError, UnsupportedError
+from crg_kernels.inputs.checkpoint import loading
 
 _DATA_SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
 
@@ -35,7 +36,8 @@ def serve(
     if source.is_dir():
         name = source.name
     else:
-        source = Path(snapshot_download(name, allow_patterns=[f"*{suffix}" for suffix in _DATA_SUFFIXES]))
+        with loading(name):
+            source = Path(snapshot_download(name, allow_patterns=[f"*{suffix}" for suffix in _DATA_SUFFIXES]))
 
     from transformers.cli.transformers import app
 
@@ -51,7 +53,7 @@ def _link_gated_folder(source: Path, folder: Path, session: Session) -> None:
     """The server must trust the folder's code, so the only code that it holds or names is ours."""
     (folder / "custom_generate").mkdir(parents=True)
     for file in source.iterdir():
-        if file.name.endswith("config.json") and "auto_map" in repr(json.loads(file.read_bytes())):
+        if file.name.endswith("config.json") and _names_remote_code(file):
             raise UnsupportedError(
                 f"{file} names remote code (auto_map), which the server would run. Remove it."
             )
@@ -60,3 +62,8 @@ def _link_gated_folder(source: Path, folder: Path, session: Session) -> None:
     settings = dataclasses.asdict(session.config)
     code = f"import crg_kernels\n\ngenerate = crg_kernels.custom_generate(**{settings!r})\n"
     (folder / "custom_generate" / "generate.py").write_text(code)
+
+
+def _names_remote_code(file: Path) -> bool:
+    with loading(str(file)):
+        return "auto_map" in repr(json.loads(file.read_bytes()))

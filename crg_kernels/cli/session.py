@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 
 import torch
 import typer
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from crg_kernels.config import CRGConfig
 from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.errors import InputError, UnsupportedError
-from crg_kernels.inputs.chat import Chat
+from crg_kernels.inputs.chat import Chat, require_processor
+from crg_kernels.inputs.checkpoint import load_network, loading
 from crg_kernels.ops import Backend
 
 Prompt = Annotated[str, typer.Option(help="What to ask about the image.")]
@@ -83,7 +83,8 @@ class Session:
 
     @cached_property
     def architecture(self) -> Any:
-        return self._load(AutoConfig)
+        with loading(self.model):
+            return AutoConfig.from_pretrained(self.model, trust_remote_code=False)
 
     def check_model(self) -> None:
         """Fail, if it can be foreseen, before the weights download."""
@@ -92,29 +93,21 @@ class Session:
             raise UnsupportedError(
                 f"{self.model} is not a vision-language model. Pass one, such as {Session.model}."
             )
-        with torch.device("meta"):
-            Anatomy(AutoModelForImageTextToText.from_config(config, trust_remote_code=False)).gated_layers(
-                self.config
-            )
+        with loading(self.model), torch.device("meta"):
+            outline = AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
+        Anatomy(outline).gated_layers(self.config)
 
     @cached_property
     def network(self) -> Any:
         self.check_model()
-        network = self._load(AutoModelForImageTextToText, dtype=self.torch_dtype, use_safetensors=True)
-        return network.to(self.torch_device)
+        return load_network(self.model, self.architecture, self.torch_dtype, self.torch_device)
 
     @cached_property
     def processor(self) -> Any:
-        return self._load(AutoProcessor)
-
-    def _load(self, loader: Any, **options: Any) -> Any:
-        try:
-            return loader.from_pretrained(self.model, trust_remote_code=False, **options)
-        except (OSError, ValueError, ImportError, SafetensorError) as error:
-            raise InputError(
-                f"Cannot load {self.model}: {str(error).strip()}\n"
-                "--model takes a model id or folder with safetensors weights and no remote code."
-            ) from error
+        with loading(self.model):
+            processor = AutoProcessor.from_pretrained(self.model, trust_remote_code=False)
+        require_processor(processor)
+        return processor
 
     @cached_property
     def chat(self) -> Chat:

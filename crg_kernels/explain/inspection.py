@@ -16,7 +16,7 @@ from crg_kernels.explain.layout import WHOLE, layout_of
 from crg_kernels.explain.scores import Calibrated
 from crg_kernels.explain.trace import Candidates, Trace
 from crg_kernels.explain.words import read_words
-from crg_kernels.inputs.chat import DEFAULT_PROMPT, Chat
+from crg_kernels.inputs.chat import DEFAULT_PROMPT, Chat, require_processor
 from crg_kernels.inputs.features import Features
 from crg_kernels.inputs.images import as_shown, load_image
 from crg_kernels.integration.generate import GREEDY, Gating, gated_generate
@@ -41,17 +41,18 @@ def inspect(
 ) -> Trace:
     """Trace the greedy answer under `config`, or the given `answer`. The model need not be enabled."""
     anatomy, config = Anatomy(model), config or config_of(model) or CRGConfig()
-    model, tokenizer, calibration = anatomy.model, processor.tokenizer, Calibration.of(model, calibration)
+    model, calibration = anatomy.model, Calibration.of(model, calibration)
+    require_processor(processor)
+    chat = Chat(model, processor, one_tile)
+    tokenizer = processor.tokenizer
     photo, name = (
         (as_shown(image), "") if isinstance(image, Image) else (load_image(Path(image)), Path(image).name)
     )
     tokens = [] if answer is None else answer_tokens(processor, answer)
     if not 0 < (length := max_new_tokens if answer is None else len(tokens)) <= MOST_TOKENS:
         raise InputError(f"A trace holds from 1 to {MOST_TOKENS} tokens, not {length}.")
-    inputs, layers = (
-        Chat(model, processor, one_tile).inputs([photo], prompt, length),
-        tuple(anatomy.attention),
-    )
+    inputs = chat.inputs([photo], prompt, length)
+    layers = tuple(anatomy.attention)
     output = None
     with Features(anatomy).remembering():
         if answer is None:

@@ -34,31 +34,44 @@ class _Prompt(NamedTuple):
     size: tuple[int, int]  # The photo's width and height.
 
 
+def _is_square(count: int) -> bool:
+    return math.isqrt(count) ** 2 == count
+
+
 def _square(count: int, start: int = 0) -> Tensor:
     return torch.arange(start, start + count).view(math.isqrt(count), -1)
 
 
-def _stretched(prompt: _Prompt) -> Layout:
+def _stretched(prompt: _Prompt) -> Layout | None:
+    if not _is_square(prompt.keys):
+        return None
     return Layout([_square(prompt.keys)])
 
 
-def _cropped(prompt: _Prompt) -> Layout:
+def _cropped(prompt: _Prompt) -> Layout | None:
     """CLIP keeps the middle square, unless the photo is first padded to one."""
+    if not _is_square(prompt.keys) or "image_sizes" in prompt.inputs:  # As with a LLaVA on Pixtral's tower.
+        return None
     images = prompt.processor.image_processor
     side = (max if getattr(images, "do_pad", False) else min)(prompt.size)
-    if "shortest_edge" not in {name for name, value in dict(images.size).items() if value}:
+    if not dict(getattr(images, "size", None) or {}).get("shortest_edge"):
         return _stretched(prompt)
     across, down = (side / length / 2 for length in prompt.size)
     return Layout([_square(prompt.keys)], (0.5 - across, 0.5 - down, 0.5 + across, 0.5 + down))
 
 
-def _tiled(prompt: _Prompt) -> Layout:
+def _tiled(prompt: _Prompt) -> Layout | None:
     """The tiles row by row, and then the whole photo."""
     text = prompt.processor.tokenizer.decode(prompt.inputs["input_ids"][0])
-    each = prompt.processor.image_seq_len
+    each = getattr(prompt.processor, "image_seq_len", None)
+    if not each or not _is_square(each):
+        return None
     views = [_square(each, prompt.keys - each)]
     if tiles := prompt.keys // each - 1:
-        rows, side = max(map(int, re.findall(r"<row_(\d+)_col_1>", text))), math.isqrt(each)
+        rows = max(map(int, re.findall(r"<row_(\d+)_col_1>", text)), default=0)
+        if not rows or tiles % rows:  # The tokenizer lacks the tiles' marks.
+            return None
+        side = math.isqrt(each)
         views.append(
             torch.arange(tiles * each).view(rows, -1, side, side).transpose(1, 2).reshape(rows * side, -1)
         )
@@ -70,7 +83,7 @@ def _merged(prompt: _Prompt) -> Layout:
     return Layout([torch.arange(prompt.keys).view(rows, -1)])
 
 
-_FAMILIES: dict[str, Callable[[_Prompt], Layout]] = {
+_FAMILIES: dict[str, Callable[[_Prompt], Layout | None]] = {
     "llava": _cropped,
     **dict.fromkeys(("idefics3", "smolvlm"), _tiled),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"), _merged),
@@ -83,6 +96,4 @@ def layout_of(
 ) -> Layout | None:
     """For a prompt with one photo. None if we do not know how the model cuts it up."""
     family = _FAMILIES.get(model_type)
-    if family is None or (family in (_cropped, _stretched) and math.isqrt(keys) ** 2 != keys):
-        return None  # As with a LLaVA on Pixtral's tower.
-    return family(_Prompt(keys, inputs, processor, size))
+    return family(_Prompt(keys, inputs, processor, size)) if family else None

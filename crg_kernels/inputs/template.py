@@ -1,0 +1,69 @@
+"""A chat's text, whichever kind of template the checkpoint has."""
+
+from typing import Any
+
+from crg_kernels.errors import InputError
+
+# A template that prints a list of parts, instead of reading it, doubles the backslash.
+_PROBE = "PRO\\BE"
+
+
+class Template:
+    """The processor's chat template, or else its tokenizer's. With neither, a prompt is used as it is."""
+
+    def __init__(self, processor: Any) -> None:
+        owners = (processor, getattr(processor, "tokenizer", None))
+        self._owner: Any = next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
+        with_image = self._probe(images=1)
+        self._takes_parts = _PROBE in with_image
+        self.places_images = self._takes_parts and with_image != self._probe(images=0)
+
+    def question(self, prompt: str, images: int) -> str:
+        """The user's turn and the opening of the answer. Unless `places_images`, `prompt` must place them."""
+        if self._owner is None:
+            return prompt
+        text = self._render([self._turn("user", prompt, images)], add_generation_prompt=True)
+        if not self._takes_parts and _PROBE not in self._render([self._turn("user", _PROBE)]):
+            raise InputError(
+                "The chat template leaves the prompt out. Correct the checkpoint's chat_template.jinja."
+            )
+        return text
+
+    def before_answer(self) -> str:
+        """A chat up to where the answer's first character stands."""
+        if self._owner is None:
+            return ""
+        question = "Is it?"
+        turns = [self._turn("user", question, images=1), self._turn("assistant", _PROBE)]
+        try:
+            before, found, _ = self._render(turns).rpartition(_PROBE)
+        except InputError:  # Some templates are for a single question.
+            before = found = ""
+        return before if found else self.question(question, images=1)
+
+    def _turn(self, role: str, text: str, images: int = 0) -> dict[str, Any]:
+        return {"role": role, "content": _parts(text, images) if self._takes_parts else text}
+
+    def _probe(self, images: int) -> str:
+        """What the template makes of content in parts. Empty if it takes none."""
+        if self._owner is None:
+            return ""
+        try:
+            return self._render([{"role": "user", "content": _parts(_PROBE, images)}])
+        except InputError:
+            return ""
+
+    def _render(self, turns: list[dict[str, Any]], add_generation_prompt: bool = False) -> str:
+        try:
+            return self._owner.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InputError(
+                f"The chat template failed: {str(error).rstrip('.')}. Correct the checkpoint's "
+                "chat_template.jinja, or remove it and write the whole chat in the prompt."
+            ) from error
+
+
+def _parts(text: str, images: int) -> list[dict[str, str]]:
+    return [{"type": "image"}] * images + [{"type": "text", "text": text}]
