@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from transformers import GenerationMixin
+from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from crg_kernels.config import CRGConfig
+from crg_kernels.decoders import four_bit
 from crg_kernels.errors import InputError, UnsupportedError
 
 # What the families call their parts.
@@ -58,6 +60,7 @@ class Anatomy:
                 f"{self.name} cannot be gated: its decoder is not a stack of self-attention layers, a norm "
                 "and an output head. docs/models.md lists the models that work."
             )
+        four_bit.register_gradient()
         self.heads: int = text.num_attention_heads
         upper = tuple(i for i in self.attention if 4 * i >= len(self.layers))
         self.scored_layers = upper or (max(self.attention),)  # Their heads give the grounding score.
@@ -77,6 +80,16 @@ class Anatomy:
             raise UnsupportedError(
                 f"{self.name} is training with gradient checkpointing, which drops the cache and reruns "
                 "layers without their gates. Call model.eval() or model.gradient_checkpointing_disable()."
+            )
+
+    def require_unsharded(self) -> None:
+        """Sharded ranks must run their layers in step, and gating runs other passes for each answer."""
+        several_ranks = distributed.is_available() and distributed.is_initialized()
+        several_ranks = several_ranks and distributed.get_world_size() > 1
+        if several_ranks and (is_deepspeed_zero3_enabled() or is_fsdp_managed_module(self.model)):
+            raise UnsupportedError(
+                f"{self.name} is sharded by FSDP or DeepSpeed ZeRO-3, whose ranks must decode in step "
+                "(synced_gpus). Load a whole copy in each process, or spread one with device_map."
             )
 
     def share_from(self, first: int) -> float:

@@ -26,6 +26,8 @@ class GeneralDecoder(routing.Handler):
     `transform` is what the model does to its head's output.
     """
 
+    attends = True
+
     def __init__(
         self, anatomy: Anatomy, prompt: Prompt, needs: Needs, transform: Callable[[Tensor], Tensor]
     ) -> None:

@@ -25,32 +25,34 @@ NAME = "crg"
 class Handler:
     """Receives the calls of one model's modules while `handling` is in force."""
 
+    attends = False  # Otherwise the model runs its own attention, and `attend` is never called.
     sets_gates = False  # By hand, which rules out a gated `generate`.
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The model or one of its decoder layers is about to run."""
 
-    def attend(
-        self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any
-    ) -> Tensor | None:
-        """The attention output as [B, Tq, H, D], or None to leave it to the model's own attention."""
-        return None
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
+        """The attention output as [B, Tq, H, D]."""
+        raise NotImplementedError
 
 
-_handlers: ContextVar[Mapping[nn.Module, Handler]] = ContextVar("crg_handlers", default=MappingProxyType({}))
+_handlers: ContextVar[Mapping[object, Handler]] = ContextVar("crg_handlers", default=MappingProxyType({}))
 # Weak, so that a use whose clean-up was interrupted still ends.
 _users: WeakKeyDictionary[nn.Module, WeakSet[Anatomy]] = WeakKeyDictionary()
 _lock = threading.RLock()
 
 
-def handler_of(module: nn.Module) -> Handler | None:
-    return _handlers.get().get(module)
+def handler_of(part: object) -> Handler | None:
+    """That of a model, a decoder layer, an attention module or its routed config."""
+    return _handlers.get().get(part)
 
 
 @contextmanager
 def handling(anatomy: Anatomy, handler: Handler) -> Iterator[None]:
-    modules = (anatomy.model, *anatomy.layers, *anatomy.attention.values())
-    token = _handlers.set({**_handlers.get(), **dict.fromkeys(modules, handler)})
+    """Only within `swapped`."""
+    attention = anatomy.attention.values()
+    parts = (anatomy.model, *anatomy.layers, *attention, *(module.config for module in attention))
+    token = _handlers.set({**_handlers.get(), **dict.fromkeys(parts, handler)})
     try:
         yield
     finally:
@@ -58,16 +60,20 @@ def handling(anatomy: Anatomy, handler: Handler) -> Iterator[None]:
 
 
 class RoutedConfig:
-    """An attention module's view of its config, in which the implementation is ours.
+    """An attention module's view of its config, which names our implementation while a handler attends.
 
     The model's own config stays as it is: it still decides the masks and the attention of the
     prefill, other instances may share it, and it is what gets saved.
     """
 
-    _attn_implementation = NAME
-
     def __init__(self, stock: Any) -> None:
         self.stock, self.pinned = stock, False
+
+    @property
+    def _attn_implementation(self) -> str:
+        """Flash attention reads it too, to choose its kernel."""
+        handler = handler_of(self)
+        return NAME if handler is not None and handler.attends else self.stock._attn_implementation
 
     def __getattr__(self, name: str) -> Any:
         if name == "stock" or name.startswith("__"):  # Copying and pickling ask before there is a state.

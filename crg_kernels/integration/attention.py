@@ -30,8 +30,8 @@ class RouteAttention:
         if handler is None:
             if query.shape[2] == 1 < key.shape[2] and not getattr(module.config, "pinned", False):
                 self._warn_once(stock_config(module))
-        elif (output := handler.attend(module, query, key, value, attention_mask, **options)) is not None:
-            return output, None
+        elif handler.attends:
+            return handler.attend(module, query, key, value, attention_mask, **options), None
         return ordinary_attention(module)(module, query, key, value, attention_mask, **options)
 
     def _warn_once(self, config: Any) -> None:

@@ -43,7 +43,7 @@ def gated(
 
 
 class _ManualGates(routing.Handler):
-    sets_gates = True
+    attends = sets_gates = True
 
     def __init__(
         self,
@@ -113,9 +113,9 @@ class _ManualGates(routing.Handler):
             return ops.gated_attention(routing.one_query(token, past, kinds, gates, options), self._backend)
         # The kernels take one query and a constant cache. Here O_vis is attention over the visual values.
         visual = F.pad(kinds == ops.VISUAL, (0, k.shape[2] - own - 1))[:, None, :, None]
-        both, o_vis = (
-            ordinary_attention(module)(module, q, k, x, mask, **options)[0] for x in (v, v * visual)
-        )
+        with routing.handling(self._anatomy, routing.Handler()):
+            both, _ = ordinary_attention(module)(module, q, k, v, mask, **options)
+            o_vis, _ = ordinary_attention(module)(module, q, k, v * visual, mask, **options)
         g_vis, g_txt = gates[:, None, :, None].to(both.device).unbind(-1)
         output = (g_txt * both + (g_vis - g_txt) * o_vis).to(both.dtype)
         return output if self._everywhere else torch.cat([both[:, :-1], output[:, -1:]], 1)

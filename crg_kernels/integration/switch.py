@@ -1,6 +1,7 @@
 """Turning gating on and off."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from crg_kernels.config import CRGConfig
@@ -11,6 +12,7 @@ from crg_kernels.integration.generate import Gating, gated_generate, is_gated
 from crg_kernels.vocabulary import Vocabulary
 
 _ATTRIBUTE = "_crg_gating"  # An enabled model's `Gating`. Being on the model, it follows a deep copy.
+_OWN_GENERATE = "_crg_own_generate"  # A `generate` that the instance had before it was enabled.
 
 
 class Enabled:
@@ -56,9 +58,11 @@ def disable(model: Any) -> None:
     state = vars(model)
     if _ATTRIBUTE in state:
         with routing.swapped(Anatomy(model), pin=False):
-            del state[_ATTRIBUTE], state["init_continuous_batching"]
-            if isinstance(state.get("generate"), _Generate) and (replaced := state.pop("generate").replaced):
-                model.generate = replaced
+            del state[_ATTRIBUTE]
+            if "stock_class" in vars(type(model)):  # Otherwise another library has since derived from ours.
+                model.__class__ = model.stock_class
+                if _OWN_GENERATE in state:
+                    state.setdefault("generate", state.pop(_OWN_GENERATE))
     engine.release(model)
 
 
@@ -80,27 +84,55 @@ def custom_generate(**settings: Any) -> Callable[..., Any]:
     return generate
 
 
-class _Generate:
-    """Stands in for `model.generate`. Others may wrap or keep it, so it follows the model's present state."""
+class _GatedGenerate:
+    """An enabled model's `generate`. On the instance, it would make a reference cycle."""
 
-    def __init__(self, model: Any) -> None:
-        self.model, self.replaced = model, vars(model).get("generate")
+    def __get__(self, model: Any, enabled_class: Any) -> Callable[..., Any]:
+        stock = enabled_class.stock_class.generate
+        if model is None:
+            return stock
+        return partial(_generate, model, vars(model).get(_OWN_GENERATE) or stock.__get__(model))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        gating = vars(self.model).get(_ATTRIBUTE)
-        if gating is None or is_gated(kwargs):
-            return (self.replaced or type(self.model).generate.__get__(self.model))(*args, **kwargs)
-        return gated_generate(self.model, gating, args, kwargs, self.replaced)
+
+def _generate(model: Any, ungated: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Others may wrap or keep this, so it follows the model's present state."""
+    gating = vars(model).get(_ATTRIBUTE)
+    if gating is None or is_gated(kwargs):
+        return ungated(*args, **kwargs)
+    return gated_generate(model, gating, args, kwargs, ungated)
+
+
+class _EnabledModel:
+    """Goes before the class of an enabled model."""
+
+    stock_class: type
+    generate = _GatedGenerate()
+
+    def init_continuous_batching(self, *_: Any, **__: Any) -> None:
+        raise UnsupportedError(
+            "CRG does not support continuous batching. Use generate, or call crg.disable(model)."
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank_enabled_model, (self.stock_class,), self.__getstate__()
+
+
+@cache
+def _enabled_class(stock: type) -> type:
+    """It keeps the stock class's names, by which transformers looks models up and saves them."""
+    fields = {"stock_class": stock, "__module__": stock.__module__, "__qualname__": stock.__qualname__}
+    return type(stock.__name__, (_EnabledModel, stock), fields)
+
+
+def _blank_enabled_model(stock: type) -> Any:
+    return object.__new__(_enabled_class(stock))
 
 
 def _install(model: Any, gating: Gating) -> None:
+    state = vars(model)
     with routing.swapped(Anatomy(model), pin=True):
-        if not isinstance(model.generate, _Generate):
-            model.generate = _Generate(model)
-        vars(model).update({_ATTRIBUTE: gating, "init_continuous_batching": _refuse_continuous_batching})
-
-
-def _refuse_continuous_batching(*_: Any, **__: Any) -> None:
-    raise UnsupportedError(
-        "CRG does not support continuous batching. Use generate, or call crg.disable(model)."
-    )
+        if not isinstance(model, _EnabledModel):
+            if "generate" in state:
+                state[_OWN_GENERATE] = state.pop("generate")
+            model.__class__ = _enabled_class(model.__class__)
+        state[_ATTRIBUTE] = gating

@@ -1,13 +1,14 @@
 """The C++ backend."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 import crg_kernels._C as _C
+from crg_kernels.errors import BackendError
 from crg_kernels.ops.contract import Attention, Kernels
 
 INSTRUCTION_SETS: list[str] = _C.instruction_sets()  # Those that this processor runs, fastest first.
@@ -33,7 +34,7 @@ class CpuKernels(Kernels):
         self, region: Callable[[Kernels], None], device: torch.device, beside: object = None
     ) -> Callable[[], None]:
         program = _C.Program(self.instruction_set)
-        region(CpuKernels(self.instruction_set, program))
+        region(cast(Kernels, _Recorder(CpuKernels(self.instruction_set, program))))
         return lambda: program.run(torch.get_num_threads())
 
     def _launch(self, kernel: str, tensors: tuple[Tensor | None, ...], *scalars: float) -> None:
@@ -90,3 +91,15 @@ class CpuKernels(Kernels):
 
     def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
         self._launch("swiglu_backward", (grad, gate, up, d_gate, d_up))
+
+
+class _Recorder:
+    """The kernels of a capture. One inherited from torch would run at once, and never in the replay."""
+
+    def __init__(self, kernels: CpuKernels) -> None:
+        self._kernels = kernels
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(CpuKernels):
+            raise BackendError(f"The cpu backend has no {name} kernel. Use backend='torch'.")
+        return getattr(self._kernels, name)

@@ -69,16 +69,6 @@ def test_length_dependent_rope_takes_the_general_path():
     checks.assert_same(checks.gated(model, inputs), checks.reference(model, inputs))
 
 
-def test_a_patched_class_fails_the_fused_self_check(monkeypatch):
-    mlp = transformers.models.llama.modeling_llama.LlamaMLP
-    forward = mlp.forward
-    monkeypatch.setattr(mlp, "forward", lambda self, x: 0.8 * forward(self, x))
-    model, inputs = tiny.model(), tiny.inputs()
-    checks.assert_same(checks.gated(model, inputs), checks.reference(model, inputs))
-    with pytest.raises(crg.UnsupportedError, match="does not reproduce"):
-        crg.enable(model, config=checks.CONFIG, decoder="fused")
-
-
 def text_only():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny.TEXT))
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers import AutoModelForImageTextToText
 
 import crg_kernels as crg
 from tests import checks, tiny
@@ -103,22 +103,6 @@ def test_lora(enable_first, expected):
     merged = adapted.merge_and_unload()
     checks.assert_same(merged.generate(**INPUTS, max_new_tokens=10, **checks.EVERYTHING), got)
     checks.assert_same(got, checks.reference(merged, INPUTS))
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-def test_bitsandbytes(bits, tmp_path):
-    pytest.importorskip("bitsandbytes")
-    tiny.model(hidden_size=192, intermediate_size=128, head_dim=32, initializer_range=0.07).save_pretrained(
-        tmp_path
-    )
-    quantisation = BitsAndBytesConfig(
-        **{f"load_in_{bits}bit": True}, llm_int8_skip_modules=["vision_tower", "lm_head"]
-    )
-    model = AutoModelForImageTextToText.from_pretrained(
-        tmp_path, quantization_config=quantisation, device_map="cpu"
-    )
-    assert f"Linear{bits}bit" in type(model.get_decoder().layers[1].mlp.up_proj).__name__
-    checks.assert_close_on_the_same_tokens(model, tiny.inputs(), 0.15)
 
 
 def test_device_map_with_offload(checkpoint_folder, tmp_path, expected):

@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 import random
 import subprocess
 import sys
@@ -97,15 +98,43 @@ def test_a_model_saved_while_enabled_loads_without_us(tmp_path):
 
 
 @each_decoder
-def test_an_enabled_model_can_be_freed(decoder):
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_deleting_an_enabled_model_frees_it_at_once(decoder, backend):
     model = tiny.model()
-    crg.enable(model, config=checks.CONFIG, decoder=decoder)
+    crg.enable(model, config=checks.CONFIG, decoder=decoder, backend=backend)
     run(model)
-    weight = weakref.ref(model.lm_head.weight)
-    del model
+    weights = [weakref.ref(weight) for weight in model.parameters()]
     gc.collect()
-    gc.collect()  # The first frees the model, and with it our hold on its layers.
-    assert weight() is None
+    gc.disable()
+    try:
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_generate_keeps_its_model_alive_and_an_enabled_model_can_be_pickled():
+    expected = checks.gated(tiny.model(), INPUTS, 8)
+    generate = crg.enable(tiny.model(), config=checks.CONFIG).model.generate
+    checks.assert_identical(generate(**INPUTS, max_new_tokens=8, **checks.EVERYTHING), expected)
+    pickled = pickle.dumps(crg.enable(tiny.model(), config=checks.CONFIG).model)
+    checks.assert_identical(run(pickle.loads(pickled)), expected)
+
+
+def test_a_sharded_model_is_refused_before_any_forward(monkeypatch):
+    model = tiny.model()
+    crg.enable(model, config=checks.CONFIG)
+    model._is_fsdp_managed_module = True
+    model.register_forward_pre_hook(lambda *_: pytest.fail("The other ranks would wait for this one."))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    for call in (
+        lambda: run(model),
+        lambda: run(model, synced_gpus=False),
+        lambda: crg.effects(model, **INPUTS),
+    ):
+        with pytest.raises(crg.UnsupportedError, match="FSDP or DeepSpeed ZeRO-3"):
+            call()
 
 
 @pytest.mark.parametrize(

@@ -88,3 +88,10 @@ def test_a_named_backend_never_falls_back(backend, device, dtype):
 def test_an_unknown_backend_is_refused():
     with pytest.raises(InputError, match="backend must be one of"):
         kernels("cuda", CPU, torch.float32)
+
+
+def test_a_capture_refuses_a_kernel_that_the_backend_lacks(cpu, monkeypatch):
+    monkeypatch.delattr(type(cpu.kernels), "swiglu")
+    x = torch.ones(1, 4)
+    with pytest.raises(BackendError, match="no swiglu kernel"):
+        cpu.kernels.capture(lambda kernels: kernels.swiglu(x, x, x), CPU)

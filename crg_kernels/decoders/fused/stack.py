@@ -7,13 +7,28 @@ from torch import nn
 from transformers import DynamicCache
 from transformers.activations import SiLUActivation
 
-from crg_kernels.decoders import routing
 from crg_kernels.decoders.anatomy import Anatomy
+from crg_kernels.decoders.fused.provenance import Modified, stock_code
 
 _MROPE_DECODERS = ("Qwen2VLTextModel", "Qwen2_5_VLTextModel", "Qwen3VLTextModel")
 _DECODERS = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", *_MROPE_DECODERS)
 _PLAIN_MODULES = (nn.Linear, nn.SiLU, SiLUActivation, nn.Embedding, nn.ModuleList)
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head")
+_NORMS = ("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm", "norm")
+# By a module's name: how its class's name may end, and the tensors that it may hold.
+_PARTS: dict[str, tuple[tuple[str, ...], set[str]]] = {
+    "": (("Model",), set()),
+    "rotary_emb": (("RotaryEmbedding",), {"inv_freq", "original_inv_freq"}),
+    "embed_tokens": (("Embedding",), {"weight"}),
+    "layers": (("ModuleList",), set()),
+    "layer": (("DecoderLayer",), set()),
+    "self_attn": (("Attention",), set()),
+    "mlp": (("MLP",), set()),
+    "act_fn": (("SiLU", "SiLUActivation"), set()),
+    **dict.fromkeys(_PROJECTIONS, (("Linear",), {"weight", "bias"})),
+    **dict.fromkeys(_NORMS, (("RMSNorm",), {"weight"})),
+}
 
 
 class NotFusable(Exception):
@@ -25,16 +40,14 @@ class Stack:
 
     def __init__(self, anatomy: Anatomy) -> None:
         decoder, self.head, self.norm = anatomy.decoder, anatomy.head, anatomy.norm
-        home = type(decoder).__module__
         if not is_llama_shaped(anatomy):
             raise NotFusable(f"{type(decoder).__name__} is not a Llama, Mistral, Qwen2 or Qwen3 decoder")
+        _require_known_parts(anatomy)
         modules = [*decoder.modules(), self.head]
-        for module in modules:
-            if type(module) not in _PLAIN_MODULES and type(module).__module__ != home:
-                raise NotFusable(f"it contains a {type(module).__module__}.{type(module).__name__}")
-        for module in (anatomy.model, anatomy.model.base_model, *modules):
-            if "forward" in vars(module) or _has_foreign_hooks(module):
-                raise NotFusable(f"its {type(module).__name__} has a hook or a replaced forward")
+        try:
+            code = stock_code([anatomy.model, anatomy.model.base_model, *modules])
+        except Modified as error:
+            raise NotFusable(str(error)) from error
         weights = [x for module in modules for x in module._parameters.values() if x is not None]
         self.device, self.dtype = weights[0].device, weights[0].dtype
         expected = (nn.Parameter, self.device, self.dtype, 1)
@@ -67,6 +80,7 @@ class Stack:
             [(x.data_ptr(), x.shape, x.stride()) for x in weights],
             [(id(x), vars(x).get("variance_epsilon"), vars(x).get("scaling")) for x in modules],
             (self.device, self.dtype, self.windows),
+            code,
         )
 
 
@@ -75,11 +89,20 @@ def is_llama_shaped(anatomy: Anatomy) -> bool:
     return kind.__name__ in _DECODERS and kind.__module__.startswith("transformers.models.")
 
 
-def _has_foreign_hooks(module: nn.Module) -> bool:
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    # transformers leaves idle hooks behind once hidden states have been asked for.
-    return any(
-        hook is not routing.on_enter
-        and getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
-        for hook in hooks
-    )
+def _require_known_parts(anatomy: Anatomy) -> None:
+    """Each module must be of the kind that its name stands for, and hold nothing that we do not read."""
+    family = type(anatomy.decoder).__module__
+    for path, module in (*anatomy.decoder.named_modules(), ("lm_head", anatomy.head)):
+        name = path.rpartition(".")[2]
+        part = _PARTS.get("layer" if name.isdecimal() else name)
+        if part is None:
+            raise NotFusable(f"it has an added module, {path}")
+        endings, tensors = part
+        kind = type(module)
+        shipped = kind in _PLAIN_MODULES or kind.__module__ == family
+        if not shipped or not kind.__name__.endswith(endings):
+            raise NotFusable(f"its {name} is a {kind.__module__}.{kind.__name__}")
+        if added := {*module._parameters, *module._buffers} - tensors:
+            raise NotFusable(f"its {kind.__name__} has an added tensor, {min(added)}")
+    if any(module.layer_idx != index for index, module in anatomy.attention.items()):
+        raise NotFusable("its layers have been removed, repeated or reordered")
