@@ -11,6 +11,7 @@ from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import Prompt, Session
 from crg_kernels.cli.studies import Results, Skip
 from crg_kernels.cli.terminal import AsJson, print_json, show
+from crg_kernels.extras import require_extra
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.outputs import Format, require_writable
 
@@ -38,6 +39,7 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Learn from labelled photos which of this model's words to mark as doubtful."""
+    require_extra("eval", "sklearn", "matplotlib")
     chair = photos.benchmark("chair")
     from crg_kernels.evaluation.benchmarks.base import columns_of
     from crg_kernels.evaluation.grounding import fitting, report

@@ -15,6 +15,7 @@ from crg_kernels.cli.studies import RandomControls, Results
 from crg_kernels.cli.terminal import AsJson, as_json_text, print_json, show
 from crg_kernels.config import PRESET_VERSION
 from crg_kernels.errors import InputError
+from crg_kernels.extras import require_extra
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.outputs import Format, is_stream, make_folder, require_writable, write_file
 
@@ -42,6 +43,7 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Search settings on half of the labelled photos, and keep the best if it wins on the other half."""
+    require_extra("eval", "optuna")
     chair = photos.benchmark("chair")
     from crg_kernels.evaluation import tables, tuning
     from crg_kernels.evaluation.methods import GREEDY, method_named

@@ -1,5 +1,6 @@
 """The parts of a vision-language model that gating needs."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -45,6 +46,12 @@ class Anatomy:
             )
         placeholders = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video"))
         self.placeholders = [token for token in placeholders if token is not None]
+        pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+        if pixels is not None and (pixels.default is pixels.empty or not self.placeholders):
+            raise UnsupportedError(
+                f"{self.name} joins the image to the text in a way of its own, so its input ids do not show "
+                "the visual keys at each step. docs/models.md lists the models that work."
+            )
         if not self.placeholders:
             raise UnsupportedError(f"{self.name} is text-only: its config names no image token. {remedy}")
 
@@ -61,7 +68,10 @@ class Anatomy:
                 "and an output head. docs/models.md lists the models that work."
             )
         four_bit.register_gradient()
-        self.heads: int = text.num_attention_heads
+        try:
+            self.heads: int = text.num_attention_heads
+        except Exception as error:  # transformers has its own error for a value that differs by layer.
+            raise UnsupportedError(f"{self.name} cannot be gated: its layers differ in heads.") from error
         upper = tuple(i for i in self.attention if 4 * i >= len(self.layers))
         self.scored_layers = upper or (max(self.attention),)  # Their heads give the grounding score.
 

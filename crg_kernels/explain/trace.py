@@ -20,6 +20,7 @@ from crg_kernels.errors import InputError
 from crg_kernels.explain import page
 from crg_kernels.explain.layout import Box
 from crg_kernels.explain.words import Reading
+from crg_kernels.extras import require_extra
 from crg_kernels.inputs.outputs import Format, is_stream, write_file
 
 FORMAT_VERSION = 1
@@ -55,6 +56,7 @@ class Trace:
 
     def figure(self, token: int) -> Any:
         """One token's maps, as a matplotlib figure."""
+        require_extra("figures", "matplotlib")
         from crg_kernels.explain.figures import head_maps
 
         return head_maps(self, token)

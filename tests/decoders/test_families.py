@@ -84,6 +84,17 @@ def cross_attention():
     )
 
 
+def instructblip():
+    bridge = tiny.TOWER | {"encoder_hidden_size": 16, "vocab_size": 20}
+    config = transformers.InstructBlipConfig(
+        vision_config=tiny.VIT,
+        qformer_config=bridge,
+        text_config=tiny.TEXT | tiny.LLAMA,
+        image_token_index=tiny.IMAGE,
+    )
+    return transformers.InstructBlipForConditionalGeneration(config)
+
+
 def unknown_step_after_the_head():
     model = tiny.model("gemma3")
 
@@ -99,6 +110,7 @@ def unknown_step_after_the_head():
     [
         (text_only, "LlamaForCausalLM is text-only"),
         (cross_attention, "MllamaForConditionalGeneration reads images by cross-attention"),
+        (instructblip, "InstructBlipForConditionalGeneration joins the image"),
         (unknown_step_after_the_head, "Gemma3ForConditionalGeneration cannot be gated: with unit gates"),
         (
             lambda: tiny.model(
