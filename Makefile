@@ -22,7 +22,7 @@ test-newest: .venv/with-dev .venv/lmms-eval
 # The newer packages underneath name pytest plug-ins that their older releases lack.
 test-oldest: .venv/with-dev .oldest/installed
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -p xdist -m "not checkpoint" -k "not cpu-" \
-		$(addprefix --ignore=tests/,evaluation batching/test_jobs.py explain/test_page.py test_lmms_eval.py)
+		$(addprefix --ignore=tests/,evaluation jobs/test_jobs.py explain/test_page.py test_lmms_eval.py)
 
 # Builds a copy of the package, so that the extension in the checkout stays the fast one.
 sanitize: .venv/with-dev
@@ -31,7 +31,7 @@ sanitize: .venv/with-dev
 	cd build/sanitize && rm -f crg_kernels/*.so && CRG_SANITIZE=1 ../../$(BIN)/python setup.py -q build_ext -i
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		../../$(BIN)/python -m pytest -q -s tests/ops tests/generation/test_lookahead.py -k "cpu- or window"
+		../../$(BIN)/python -m pytest -q -s tests/ops tests/decoding/test_lookahead.py -k "cpu- or window"
 
 benchmark: .venv/with-dev
 	$(BIN)/python -m pytest benchmarks $(ARGS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks import workload
-from crg_kernels.analysis import machine
+from crg_kernels.profiling import machine
 
 
 def pytest_addoption(parser):

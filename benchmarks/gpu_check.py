@@ -22,13 +22,13 @@ import transformers
 
 import crg_kernels as crg
 from benchmarks import attention, replay
-from crg_kernels.analysis import machine, profile, timing
-from crg_kernels.decoders.anatomy import Anatomy
-from crg_kernels.decoders.engine import engine_of
-from crg_kernels.decoders.interface import Needs
-from crg_kernels.decoders.prompt import Prompt
 from crg_kernels.meter import Meter, now
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops.graphs import CudaGraph
+from crg_kernels.profiling import machine, profile, timing
+from crg_kernels.runtime.engine import engine_of
+from crg_kernels.runtime.interface import Needs
 
 FORMAT_VERSION = 1
 IMAGE = 7

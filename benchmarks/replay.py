@@ -10,14 +10,14 @@ from unittest import mock
 import torch
 
 import crg_kernels as crg
-from crg_kernels.generation.rule import Rule
+from crg_kernels.decoding.rule import Rule
 
 RECORDING = Path(__file__).with_name("margins.json")
 _FIRST_TOKEN = 100  # The four tokens from here on stand for the likeliest three and any other.
 
 
 def _with_rule(rule):
-    return mock.patch("crg_kernels.integration.generate.Rule", rule)
+    return mock.patch("crg_kernels.hf.generate.Rule", rule)
 
 
 def replaying(answer, device):

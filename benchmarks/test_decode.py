@@ -16,8 +16,8 @@ import transformers
 
 import crg_kernels as crg
 from benchmarks import workload
-from crg_kernels.analysis import machine, profile, timing
 from crg_kernels.meter import Meter
+from crg_kernels.profiling import machine, profile, timing
 
 PAPER = crg.CRGConfig(preset="paper")
 TOKENS = 128

@@ -7,12 +7,12 @@ import torch
 
 import crg_kernels as crg
 from benchmarks import workload
-from crg_kernels.batching.job import Job
-from crg_kernels.batching.method import Method, Request
-from crg_kernels.batching.prefill import Prefiller
 from crg_kernels.cli.jobs import BATCH_SIZE
 from crg_kernels.cli.session import Session
 from crg_kernels.inputs.images import load_image
+from crg_kernels.jobs.job import Job
+from crg_kernels.jobs.method import Method, Request
+from crg_kernels.models.prefill import Prefiller
 
 OBJECTS = ("person", "dog", "car", "dining table", "cup", "bench")
 METHODS = {"default": Method(crg.CRGConfig()), "paper": Method(crg.CRGConfig("paper"))}

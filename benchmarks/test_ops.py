@@ -5,7 +5,7 @@ import torch
 from torch.utils.benchmark import Timer
 
 from benchmarks.attention import OPS, SHAPES, cache_bytes, contenders
-from crg_kernels.analysis.machine import memory_bandwidth
+from crg_kernels.profiling.machine import memory_bandwidth
 
 CPU = torch.device("cpu")
 

@@ -2,6 +2,7 @@
 
 from crg_kernels import ops, reference
 from crg_kernels.config import CRGConfig
+from crg_kernels.decoding.transcript import Routes
 from crg_kernels.errors import (
     BackendError,
     CRGError,
@@ -16,11 +17,10 @@ from crg_kernels.explain.inspection import inspect
 from crg_kernels.explain.scores import grounding, words
 from crg_kernels.explain.trace import Trace
 from crg_kernels.explain.words import Reading, Word
-from crg_kernels.generation.transcript import Routes
-from crg_kernels.integration.attention import RouteAttention
-from crg_kernels.integration.effects import Effects, effects
-from crg_kernels.integration.manual import gated
-from crg_kernels.integration.switch import config_of, custom_generate, disable, enable
+from crg_kernels.hf.attention import RouteAttention
+from crg_kernels.hf.effects import Effects, effects
+from crg_kernels.hf.manual import gated
+from crg_kernels.hf.switch import config_of, custom_generate, disable, enable
 
 __version__ = "0.1.0"
 __all__ = [

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from crg_kernels.errors import InputError
-from crg_kernels.inputs.stored import read_stored
+from crg_kernels.io.stored import read_stored
 from crg_kernels.ops import Backend
 
 MAX_LOOKAHEAD = 64

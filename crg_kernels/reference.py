@@ -14,9 +14,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.masking_utils import eager_mask
 
 from crg_kernels.config import CRGConfig
-from crg_kernels.decoders.anatomy import Anatomy
-from crg_kernels.decoders.caches import CACHE_KEY
-from crg_kernels.vocabulary import Vocabulary
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.caches import CACHE_KEY
+from crg_kernels.models.vocabulary import Vocabulary
 
 
 class Result(NamedTuple):

@@ -8,11 +8,11 @@ from PIL.Image import Image
 from rich.progress import track
 
 from crg_kernels import InputError, UnsupportedError, enable
-from crg_kernels.batching.job import grouped, pieces
-from crg_kernels.batching.prefill import Prefilled, Prefiller
 from crg_kernels.cli.session import Session
 from crg_kernels.cli.terminal import console
 from crg_kernels.inputs.images import as_shown
+from crg_kernels.jobs.job import grouped, pieces
+from crg_kernels.models.prefill import Prefilled, Prefiller
 
 _MAX_NEW_TOKENS = 1024  # As in lmms-eval's llava_hf.
 _IMPLIED_STOP = "\n\n"  # lmms-eval gives it to every task that names no stop, and its models pass over it.

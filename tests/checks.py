@@ -63,11 +63,11 @@ def assert_close_on_the_same_tokens(model, inputs, tolerance, settings=None):
 
 
 def cache_of(output):
-    return output[crg.decoders.caches.CACHE_KEY]
+    return output[crg.models.caches.CACHE_KEY]
 
 
 def with_cache(cache):
-    return {crg.decoders.caches.CACHE_KEY: cache}
+    return {crg.models.caches.CACHE_KEY: cache}
 
 
 def state_of(model):

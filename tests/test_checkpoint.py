@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import crg_kernels as crg
-from crg_kernels.vocabulary import Vocabulary
+from crg_kernels.models.vocabulary import Vocabulary
 from tests import checks
 
 pytestmark = pytest.mark.checkpoint

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import crg_kernels as crg
-from crg_kernels.vocabulary import Vocabulary
+from crg_kernels.models.vocabulary import Vocabulary
 from tests import checkpoint, checks, tiny
 
 PROCESSOR = checkpoint.processor()

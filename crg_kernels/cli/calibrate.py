@@ -13,7 +13,7 @@ from crg_kernels.cli.studies import Results, Skip
 from crg_kernels.cli.terminal import AsJson, print_json, show
 from crg_kernels.extras import require_extra
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
-from crg_kernels.inputs.outputs import Format, require_writable
+from crg_kernels.io.outputs import Format, require_writable
 
 _SWAPPED = 50  # Captions that are also scored against another photo.
 
@@ -42,8 +42,8 @@ def calibrate(
     require_extra("eval", "sklearn", "matplotlib")
     chair = photos.benchmark("chair")
     from crg_kernels.evaluation.benchmarks.base import columns_of
-    from crg_kernels.evaluation.grounding import fitting, report
-    from crg_kernels.evaluation.grounding.evidence import Witness
+    from crg_kernels.evaluation.calibrating import fitting, report
+    from crg_kernels.evaluation.calibrating.evidence import Witness
     from crg_kernels.evaluation.methods import GREEDY, method_named
     from crg_kernels.evaluation.study import Study, sample
 

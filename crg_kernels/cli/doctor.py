@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from crg_kernels.analysis.machine import describe
 from crg_kernels.cli.session import find_device
 from crg_kernels.cli.terminal import AsJson, print_json, printable
 from crg_kernels.ops.backends import choose
+from crg_kernels.profiling.machine import describe
 
 FORMAT_VERSION = 1
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from crg_kernels.batching.answers import Describe
-from crg_kernels.batching.identity import digest
 from crg_kernels.cli.session import Session
 from crg_kernels.errors import InputError
 from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
 from crg_kernels.explain.scores import words
+from crg_kernels.jobs.answers import Describe
+from crg_kernels.jobs.identity import digest
 
 CalibrationFile = Annotated[
     Path | None, typer.Option(help="A file from crg calibrate.", rich_help_panel="Grounding")

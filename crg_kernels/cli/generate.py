@@ -14,21 +14,21 @@ from rich.table import Table
 from rich.text import Text
 from transformers import TextStreamer
 
-from crg_kernels.analysis.timing import twin
-from crg_kernels.batching.journal import Record, as_lines
-from crg_kernels.batching.method import Method
-from crg_kernels.batching.requests import is_batch, read_requests
 from crg_kernels.cli.doubts import Doubts
 from crg_kernels.cli.jobs import BATCH_SIZE, BatchSize, FeatureFolder, LongJob, identity
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import Prompt, Session
 from crg_kernels.cli.terminal import AsJson, console, print_json, printable
 from crg_kernels.errors import InputError
+from crg_kernels.hf.generate import GREEDY
+from crg_kernels.hf.switch import enable
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.images import load_image
-from crg_kernels.inputs.outputs import is_stream, require_writable, stream_to
-from crg_kernels.integration.generate import GREEDY
-from crg_kernels.integration.switch import enable
+from crg_kernels.io.outputs import is_stream, require_writable, stream_to
+from crg_kernels.jobs.journal import Record, as_lines
+from crg_kernels.jobs.method import Method
+from crg_kernels.jobs.requests import is_batch, read_requests
+from crg_kernels.profiling.timing import twin
 
 FORMAT_VERSION = 1
 MARK = "»"

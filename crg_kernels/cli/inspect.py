@@ -14,7 +14,7 @@ from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
 from crg_kernels.explain.trace import FORMAT_VERSION, format_of
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.images import load_image
-from crg_kernels.inputs.outputs import is_stream, require_writable
+from crg_kernels.io.outputs import is_stream, require_writable
 
 
 @with_options(Session)

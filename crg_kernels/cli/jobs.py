@@ -9,17 +9,17 @@ from typing import Annotated, Any
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
-from crg_kernels.batching.answers import Describe
-from crg_kernels.batching.identity import model_settings
-from crg_kernels.batching.job import Job, grouped
-from crg_kernels.batching.journal import Record
-from crg_kernels.batching.ledger import Ledger
-from crg_kernels.batching.method import Method, Request, RequestId
-from crg_kernels.batching.prefill import Prefiller
-from crg_kernels.batching.team import Team
 from crg_kernels.cli.session import Session
 from crg_kernels.cli.terminal import console
 from crg_kernels.errors import InputError
+from crg_kernels.jobs.answers import Describe
+from crg_kernels.jobs.identity import model_settings
+from crg_kernels.jobs.job import Job, grouped
+from crg_kernels.jobs.journal import Record
+from crg_kernels.jobs.ledger import Ledger
+from crg_kernels.jobs.method import Method, Request, RequestId
+from crg_kernels.jobs.team import Team
+from crg_kernels.models.prefill import Prefiller
 
 BATCH_SIZE = 16
 BatchSize = Annotated[int, typer.Option(min=1, help="Requests decoded together.")]

@@ -9,13 +9,13 @@ import typer
 from rich.progress import track
 from rich.table import Column, Table
 
-from crg_kernels.analysis import profile as analysis
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import Prompt, Session
 from crg_kernels.cli.terminal import AsJson, console, print_json, printable
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.images import load_image
-from crg_kernels.inputs.outputs import Format, require_writable, write_file
+from crg_kernels.io.outputs import Format, require_writable, write_file
+from crg_kernels.profiling import profile as analysis
 
 _NAMES = {
     "stock": "Stock generate, no CRG",

@@ -14,7 +14,7 @@ from crg_kernels.cli.data import require_extra
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import Session
 from crg_kernels.errors import InputError, UnsupportedError
-from crg_kernels.inputs.checkpoint import loading
+from crg_kernels.hf.loading import loading
 
 _DATA_SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
 

@@ -11,10 +11,10 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from crg_kernels.config import CRGConfig
-from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.errors import InputError, UnsupportedError
+from crg_kernels.hf.loading import load_network, loading
 from crg_kernels.inputs.chat import Chat, require_processor
-from crg_kernels.inputs.checkpoint import load_network, loading
+from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.ops import Backend
 
 Prompt = Annotated[str, typer.Option(help="What to ask about the image.")]

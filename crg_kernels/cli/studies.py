@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from crg_kernels.analysis.machine import describe
-from crg_kernels.batching.method import Method, Request
 from crg_kernels.cli.jobs import LongJob, identity
 from crg_kernels.cli.session import Session
 from crg_kernels.cli.terminal import as_json_text, printable
-from crg_kernels.inputs.outputs import Format, make_folder, require_writable, write_file
-from crg_kernels.inputs.stored import read_stored
+from crg_kernels.io.outputs import Format, make_folder, require_writable, write_file
+from crg_kernels.io.stored import read_stored
+from crg_kernels.jobs.method import Method, Request
+from crg_kernels.profiling.machine import describe
 
 if TYPE_CHECKING:
     from crg_kernels.evaluation.study import Study

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from crg_kernels.batching.method import Method
 from crg_kernels.cli.data import Images, Limit, Photos
 from crg_kernels.cli.jobs import BATCH_SIZE, BatchSize, FeatureFolder
 from crg_kernels.cli.options import with_options
@@ -17,7 +16,8 @@ from crg_kernels.config import PRESET_VERSION
 from crg_kernels.errors import InputError
 from crg_kernels.extras import require_extra
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
-from crg_kernels.inputs.outputs import Format, is_stream, make_folder, require_writable, write_file
+from crg_kernels.io.outputs import Format, is_stream, make_folder, require_writable, write_file
+from crg_kernels.jobs.method import Method
 
 _FEWEST_IMAGES = 8
 _DEFAULT_OUTPUT = Path("crg-preset.json")

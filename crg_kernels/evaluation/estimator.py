@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from scipy import stats
 
-from crg_kernels.batching.job import grouped
-from crg_kernels.batching.method import Request
 from crg_kernels.config import CRGConfig
-from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.evaluation.tables import Grid, number
 from crg_kernels.explain.exact import exact_effects
+from crg_kernels.hf.effects import effects
 from crg_kernels.inputs.chat import Chat
-from crg_kernels.inputs.features import Features
 from crg_kernels.inputs.images import load_image
-from crg_kernels.integration.effects import effects
+from crg_kernels.jobs.job import grouped
+from crg_kernels.jobs.method import Request
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.features import Features
 
 _EACH = 16  # The heads of lowest VRI, and as many others at random.
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from crg_kernels.batching.journal import Journal
 from crg_kernels.errors import InputError
 from crg_kernels.extras import require_extra
-from crg_kernels.inputs.records import read_text
+from crg_kernels.io.records import read_text
+from crg_kernels.jobs.journal import Journal
 
 KEY_VARIABLE = "CRG_JUDGE_API_KEY"  # Not OPENAI_API_KEY, which must not go to just any endpoint.
 _AT_ONCE = 4

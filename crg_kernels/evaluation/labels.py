@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from crg_kernels.errors import InputError
-from crg_kernels.inputs.records import Row, canonical, read_values, rows_of, unique
+from crg_kernels.io.records import Row, canonical, read_values, rows_of, unique
 
 
 class Photo(NamedTuple):

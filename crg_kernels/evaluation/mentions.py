@@ -9,7 +9,7 @@ from typing import NamedTuple
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation.labels import class_name
 from crg_kernels.evaluation.lemmas import Tagger, Word, words
-from crg_kernels.inputs.records import read_lines
+from crg_kernels.io.records import read_lines
 
 _ANIMALS = (
     "bird",

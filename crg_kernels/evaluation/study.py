@@ -8,15 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from crg_kernels.batching.job import Job
-from crg_kernels.batching.journal import Record
-from crg_kernels.batching.method import Method, Request, RequestId
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation import controls
 from crg_kernels.evaluation.benchmarks.base import Answer, Benchmark, Item, percent, taken
 from crg_kernels.evaluation.methods import GREEDY
 from crg_kernels.evaluation.methods.random_heads import RandomHeads
 from crg_kernels.evaluation.statistics import Difference, Estimate, estimate
+from crg_kernels.jobs.job import Job
+from crg_kernels.jobs.journal import Record
+from crg_kernels.jobs.method import Method, Request, RequestId
 
 QUESTION_TOKENS = 16
 _PILOT_IMAGES = 24

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.errors import InputError
-from crg_kernels.inputs.outputs import Format, write_file
-from crg_kernels.inputs.stored import read_stored
+from crg_kernels.io.outputs import Format, write_file
+from crg_kernels.io.stored import read_stored
+from crg_kernels.models.anatomy import Anatomy
 
 FORMAT_VERSION = 1
 UNCALIBRATED = (

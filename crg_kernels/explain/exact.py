@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from crg_kernels.config import CRGConfig
-from crg_kernels.decoders.anatomy import Anatomy
-from crg_kernels.decoders.interface import Needs
 from crg_kernels.errors import InputError
 from crg_kernels.explain.forcing import ROWS
-from crg_kernels.integration.direct import decoding
-from crg_kernels.integration.effects import Effects
-from crg_kernels.integration.switch import config_of
-from crg_kernels.vocabulary import Vocabulary
+from crg_kernels.hf.direct import decoding
+from crg_kernels.hf.effects import Effects
+from crg_kernels.hf.switch import config_of
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.vocabulary import Vocabulary
+from crg_kernels.runtime.interface import Needs
 
 
 def exact_effects(

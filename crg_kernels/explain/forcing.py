@@ -9,15 +9,15 @@ from torch.nn import functional as F
 
 from crg_kernels import gating
 from crg_kernels.config import CRGConfig
-from crg_kernels.decoders.anatomy import Anatomy
-from crg_kernels.decoders.engine import engine_of
-from crg_kernels.decoders.fused import FusedDecoder
-from crg_kernels.decoders.interface import Decoder, Needs
-from crg_kernels.decoders.prompt import PER_TOKEN
+from crg_kernels.decoding.measure import measure
 from crg_kernels.errors import InputError, NumericalError
-from crg_kernels.generation.measure import measure
-from crg_kernels.integration.direct import decoding
+from crg_kernels.hf.direct import decoding
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.prompt import PER_TOKEN
 from crg_kernels.ops.contract import visual_sources
+from crg_kernels.runtime.engine import engine_of
+from crg_kernels.runtime.fused import FusedDecoder
+from crg_kernels.runtime.interface import Decoder, Needs
 
 ROWS = 64  # In one sweep.
 _CANDIDATES = 5

@@ -8,7 +8,6 @@ from PIL.Image import Image
 from torch import Tensor
 
 from crg_kernels.config import CRGConfig
-from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.errors import InputError
 from crg_kernels.explain.calibration import Calibration
 from crg_kernels.explain.forcing import candidates, force
@@ -16,12 +15,13 @@ from crg_kernels.explain.layout import WHOLE, layout_of
 from crg_kernels.explain.scores import Calibrated
 from crg_kernels.explain.trace import Candidates, Trace
 from crg_kernels.explain.words import read_words
+from crg_kernels.hf.generate import GREEDY, Gating, gated_generate
+from crg_kernels.hf.switch import config_of
 from crg_kernels.inputs.chat import DEFAULT_PROMPT, Chat, require_processor
-from crg_kernels.inputs.features import Features
 from crg_kernels.inputs.images import as_shown, load_image
-from crg_kernels.integration.generate import GREEDY, Gating, gated_generate
-from crg_kernels.integration.switch import config_of
-from crg_kernels.vocabulary import Vocabulary, answer_tokens
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.features import Features
+from crg_kernels.models.vocabulary import Vocabulary, answer_tokens
 
 MOST_TOKENS = 4096
 _PHOTO_SIDE = 1024

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from crg_kernels.config import CRGConfig
-from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.errors import InputError
 from crg_kernels.explain.calibration import Calibration
 from crg_kernels.explain.forcing import force
 from crg_kernels.explain.words import Reading, read_words
-from crg_kernels.integration.switch import config_of
-from crg_kernels.vocabulary import answer_tokens
+from crg_kernels.hf.switch import config_of
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.vocabulary import answer_tokens
 
 Calibrated = Calibration | str | Path | None
 

@@ -21,7 +21,7 @@ from crg_kernels.explain import page
 from crg_kernels.explain.layout import Box
 from crg_kernels.explain.words import Reading
 from crg_kernels.extras import require_extra
-from crg_kernels.inputs.outputs import Format, is_stream, write_file
+from crg_kernels.io.outputs import Format, is_stream, write_file
 
 FORMAT_VERSION = 1
 MAPS = ("visual", "text", "vri", "attention", "gates", "conflicts")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from crg_kernels.errors import InputError
 from crg_kernels.explain.calibration import UNCALIBRATED, Calibration, embedded, risk
-from crg_kernels.vocabulary import FUNCTION_WORDS
+from crg_kernels.models.vocabulary import FUNCTION_WORDS
 
 MARK = "(?)"
 _WORD = re.compile(r"[^\W\d_]+(?:['’][^\W\d_]+)?")

@@ -1,1 +1,1 @@
-"""Reading what users bring: photos, prompts and JSON files."""
+"""From photos and a prompt to a model's inputs."""

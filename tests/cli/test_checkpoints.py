@@ -10,7 +10,7 @@ from PIL import Image
 import crg_kernels
 from crg_kernels.cli.session import Session
 from crg_kernels.inputs.chat import Chat
-from crg_kernels.vocabulary import answer_pieces, answer_tokens
+from crg_kernels.models.vocabulary import answer_pieces, answer_tokens
 from tests import checkpoint, tiny
 
 TOKENS = 6

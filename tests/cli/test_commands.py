@@ -6,8 +6,8 @@ import transformers
 from PIL import Image
 
 import crg_kernels
-from crg_kernels.analysis.profile import PHASES
 from crg_kernels.cli.generate import MARK
+from crg_kernels.profiling.profile import PHASES
 from tests import checkpoint, tiny
 
 SHORT = ("--max-new-tokens", 12)

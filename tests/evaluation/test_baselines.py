@@ -7,11 +7,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 import crg_kernels as crg
-from crg_kernels.batching.job import Job
-from crg_kernels.batching.method import Request
-from crg_kernels.batching.prefill import Prefiller
 from crg_kernels.evaluation.methods import method_named
 from crg_kernels.inputs.chat import Chat
+from crg_kernels.jobs.job import Job
+from crg_kernels.jobs.method import Request
+from crg_kernels.models.prefill import Prefiller
 from tests import checkpoint, tiny
 
 STEPS = 12

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import crg_kernels as crg
-from crg_kernels.decoders.anatomy import Anatomy
 from crg_kernels.explain.forcing import force
 from crg_kernels.explain.words import read_words
-from crg_kernels.vocabulary import answer_tokens
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.vocabulary import answer_tokens
 from tests import checkpoint, checks, tiny
 
 PROCESSOR = checkpoint.processor()

@@ -30,7 +30,7 @@ from crg_kernels.evaluation.labels import class_name
 from crg_kernels.evaluation.lemmas import analyser, words
 from crg_kernels.evaluation.resources import word_list
 from crg_kernels.extras import require_extra
-from crg_kernels.inputs.records import Row, read_lines, read_rows, read_values, unique
+from crg_kernels.io.records import Row, read_lines, read_rows, read_values, unique
 
 _SIMILAR = 0.8
 _KINDS = {

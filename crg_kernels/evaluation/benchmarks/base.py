@@ -11,7 +11,7 @@ import numpy as np
 
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation.lemmas import Tagger
-from crg_kernels.inputs.records import Row, canonical, read_rows, unique
+from crg_kernels.io.records import Row, canonical, read_rows, unique
 
 Columns = dict[str, np.ndarray]  # Each has an entry for every item.
 Metrics = dict[str, float]  # Shares are in percent. A metric of one part is named "part/metric".

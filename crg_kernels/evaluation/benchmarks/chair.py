@@ -19,7 +19,7 @@ from crg_kernels.evaluation.labels import find_photo, number_in, read_labels
 from crg_kernels.evaluation.lemmas import analyser
 from crg_kernels.evaluation.mentions import Synonyms
 from crg_kernels.evaluation.resources import word_list
-from crg_kernels.inputs.records import Row
+from crg_kernels.io.records import Row
 
 _PROMPT = "Please describe this image in detail."
 

@@ -21,7 +21,7 @@ from crg_kernels.evaluation.benchmarks.base import (
     yes_label,
 )
 from crg_kernels.evaluation.benchmarks.shared import question_metrics, question_tally
-from crg_kernels.inputs.records import Row, read_lines
+from crg_kernels.io.records import Row, read_lines
 
 _GROUPS = {
     "perception": (

@@ -20,7 +20,7 @@ from crg_kernels.evaluation.benchmarks.base import (
 )
 from crg_kernels.evaluation.benchmarks.shared import caption_metrics, caption_tally
 from crg_kernels.evaluation.judge import Judge
-from crg_kernels.inputs.records import Row, read_rows
+from crg_kernels.io.records import Row, read_rows
 
 _LOWEST_CLEAN = 3
 

@@ -24,7 +24,7 @@ from crg_kernels.evaluation.benchmarks.base import (
 )
 from crg_kernels.evaluation.benchmarks.shared import question_metrics, question_tally
 from crg_kernels.evaluation.labels import Photo, find_photo, number_in, read_labels
-from crg_kernels.inputs.records import Row, read_rows
+from crg_kernels.io.records import Row, read_rows
 
 SPLITS = ("random", "popular", "adversarial")
 _EACH = 3  # The present objects asked of a photo, and the absent ones.

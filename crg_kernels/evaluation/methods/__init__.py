@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from crg_kernels.batching.method import Method
 from crg_kernels.config import CRGConfig
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation.methods.pai import Pai
 from crg_kernels.evaluation.methods.vcd import Vcd
+from crg_kernels.jobs.method import Method
 
 GREEDY = "greedy"
 _PAPER_VARIANTS: dict[str, dict[str, Any]] = {

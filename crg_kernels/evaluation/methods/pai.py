@@ -7,11 +7,11 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from crg_kernels.batching.method import Method, Request
-from crg_kernels.batching.prefill import Prefilled, Prefiller
-from crg_kernels.decoders.anatomy import Anatomy
+from crg_kernels.decoding.variant import Variant
 from crg_kernels.gating import plausible
-from crg_kernels.generation.variant import Variant
+from crg_kernels.jobs.method import Method, Request
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.prefill import Prefilled, Prefiller
 from crg_kernels.ops.contract import Attention, attend
 
 _ALPHA, _FIRST_LAYER, _GUIDANCE, _CUT = 0.5, 2, 1.1, 0.1

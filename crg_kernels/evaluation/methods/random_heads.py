@@ -7,9 +7,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from crg_kernels.batching.method import Method, Request
-from crg_kernels.decoders.anatomy import Anatomy
-from crg_kernels.generation.variant import Variant
+from crg_kernels.decoding.variant import Variant
+from crg_kernels.jobs.method import Method, Request
+from crg_kernels.models.anatomy import Anatomy
 
 _TRIALS, _CLOSE = 6, 0.05
 

@@ -7,9 +7,9 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from crg_kernels.batching.method import Method
-from crg_kernels.batching.prefill import Prefilled, Prefiller
 from crg_kernels.gating import plausible
+from crg_kernels.jobs.method import Method
+from crg_kernels.models.prefill import Prefilled, Prefiller
 
 _ALPHA, _CUT = 1.0, 0.1
 _BETAS = 1e-5 + (5e-3 - 1e-5) * torch.linspace(-6, 6, 1000, dtype=torch.float64).sigmoid()

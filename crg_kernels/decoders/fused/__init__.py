@@ -1,7 +1,0 @@
-"""The fused decoder for Llama-shaped blocks."""
-
-from crg_kernels.decoders.fused.decoder import FusedDecoder
-from crg_kernels.decoders.fused.stack import NotFusable, Stack
-from crg_kernels.decoders.fused.workspace import Pool
-
-__all__ = ["FusedDecoder", "NotFusable", "Pool", "Stack"]

@@ -1,0 +1,100 @@
+"""What decides an answer. A resumed job keeps an answer only while all of this is unchanged.
+
+- Its request: the photos' content, the prompt, the token limit, and whether it asks for Yes or No. Each
+  record holds the `fingerprint` of these, and is made again if that differs.
+- The model: the checkpoint's files, the dtype and the tiling, as `model_settings` gives them.
+- The method's settings, and the calibration if words are scored. The job adds these to the model's, and a
+  run is refused if there are any `changes`.
+
+Paths and times of modification decide nothing, so a job can be moved or copied.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import CONFIG_NAME, cached_file
+
+from crg_kernels.jobs.journal import Record
+from crg_kernels.jobs.method import Request
+
+_DIGITS = 32
+# What transformers reads of a model's folder. A README or a job's results may lie there too.
+_CHECKPOINT_FILES = (
+    "*.safetensors",
+    "*.safetensors.index.json",
+    "*config.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "tekken.json",
+    "*.model",
+    "*.tiktoken",
+)
+
+
+def digest(value: object) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:_DIGITS]
+
+
+def file_digest(path: Path) -> str | None:
+    """None for what cannot be read, and for a pipe, which would wait for a writer."""
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS]
+    except OSError:
+        return None
+
+
+def fingerprint(request: Request, photo_digests: list[str | None]) -> str:
+    return digest([photo_digests, request.prompt, request.max_new_tokens, request.question])
+
+
+def model_settings(model: str, config: Any, dtype: str, one_tile: bool) -> Record:
+    """`model` is an id or a folder, and `config` is its configuration. No weights are downloaded."""
+    if dtype == "auto":
+        dtype = str(config.dtype).removeprefix("torch.")
+    return {"model": model, "checkpoint": _checkpoint(model), "dtype": dtype, "one_tile": one_tile}
+
+
+def _checkpoint(model: str) -> dict[str, str | None]:
+    folder = Path(model)
+    if not folder.is_dir():
+        snapshot = Path(cached_file(model, CONFIG_NAME)).parent  # The hub's cache names it by the commit.
+        return {"commit": snapshot.name}
+    files = sorted({file for pattern in _CHECKPOINT_FILES for file in folder.glob(pattern)})
+    files = [file for file in files if not file.name.startswith(".")]
+    names = [file.relative_to(folder).as_posix() for file in files]
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(file_digest, files), strict=True))
+
+
+def changes(old: Record, new: Record) -> Iterator[str]:
+    """How a job's settings contradict the earlier ones. A setting that only one of them has does not."""
+    old, new = dict(old), json.loads(json.dumps(new))
+    if "checkpoint" in old and "checkpoint" in new:
+        before, after = old.pop("checkpoint"), new["checkpoint"]
+        if differing := [name for name in before | after if before.get(name) != after.get(name)]:
+            yield f"the model {new['model']} differs from {old['model']} in {', '.join(differing)}"
+        del old["model"]  # Only its name.
+    yield from _changed_values(old, new)
+
+
+def _changed_values(old: Record, new: Record, prefix: str = "") -> Iterator[str]:
+    for name, value in new.items():
+        if name not in old or old[name] == value:
+            continue
+        if isinstance(old[name], dict) and isinstance(value, dict):
+            yield from _changed_values(old[name], value, f"{prefix}{name}: ")
+        else:
+            yield f"{prefix}{name} was {old[name]!r:.80} and is now {value!r:.80}"

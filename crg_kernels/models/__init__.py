@@ -1,0 +1,1 @@
+"""What differs between model families: their parts, prompts, caches and image features."""

@@ -1,0 +1,112 @@
+"""Remembers what a model's vision tower made of an image, in memory and perhaps on disk."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial, wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from crg_kernels.io.outputs import make_folder, write_file
+from crg_kernels.models.anatomy import Anatomy
+
+FORMAT_VERSION = 1
+_UNUSED = ("last_hidden_state", "hidden_states", "attentions")  # Large, and no decoder reads them.
+
+
+class Features:
+    """An entry is named by the tower's weights and its inputs, so it can never be stale."""
+
+    def __init__(self, anatomy: Anatomy, folder: Path | None = None) -> None:
+        self._anatomy, self._folder = anatomy, folder
+        self._held: dict[str, dict[str, Any]] = {}
+        if folder:
+            make_folder(folder)
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Within the block, the model encodes no image twice. No other thread may use it meanwhile."""
+        base = self._anatomy.model.base_model
+        if not hasattr(base, "get_image_features") or "get_image_features" in vars(base):
+            yield
+            return
+        encode = base.get_image_features
+        base.get_image_features = wraps(encode)(
+            partial(self._features, encode)
+        )  # generate reads its signature.
+        try:
+            yield
+        finally:
+            del base.get_image_features
+
+    def forget(self) -> None:
+        """Free the entries in memory."""
+        self._held.clear()
+
+    def _features(self, encode: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(encode).bind(*args, **kwargs).arguments
+        more = [
+            x for x in tree_leaves(given.pop("kwargs", ())) if isinstance(x, Tensor)
+        ]  # The rest are flags.
+        key = _digest([*tree_leaves(dict(given)), *more])
+        path = self._folder and self._folder / f"{self._tower[:16]}-{key[:32]}.safetensors"
+        fields = self._held.get(key) or (path and _load(path, self._anatomy.model.device))
+        if not fields:
+            made = vars(encode(*args, **kwargs))  # Some models' features are an attribute, and not an item.
+            fields = {name: x for name, x in made.items() if x is not None and name not in _UNUSED}
+            if path:
+                _save(path, fields)
+        self._held[key] = fields
+        output = BaseModelOutputWithPooling()
+        for name, value in fields.items():
+            output[name] = value
+        return output
+
+    @cached_property
+    def _tower(self) -> str:
+        anatomy = self._anatomy
+        language = {*anatomy.decoder.parameters(), *anatomy.head.parameters()}
+        weights = [x for x in anatomy.model.parameters() if x not in language]
+        return _digest([FORMAT_VERSION, anatomy.model.config.to_json_string(), *weights])
+
+
+def _digest(values: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        if isinstance(value, Tensor):
+            digest.update(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            value = (value.shape, value.dtype)
+        digest.update(repr(value).encode())
+    return digest.hexdigest()
+
+
+def _save(path: Path, fields: dict[str, Any]) -> None:
+    tensors: dict[str, Tensor] = {}
+
+    def named(tensor: Tensor) -> str:
+        tensors[name := str(len(tensors))] = tensor.detach().clone(memory_format=torch.contiguous_format)
+        return name
+
+    metadata = {
+        "format_version": str(FORMAT_VERSION),
+        "fields": json.dumps(tree_map_only(Tensor, named, fields)),
+    }
+    write_file(path, save(tensors, metadata), format=None)  # No other file has such a name.
+
+
+def _load(path: Path, device: torch.device) -> dict[str, Any] | None:
+    try:
+        with safe_open(path, "pt") as file:
+            names = json.loads(file.metadata()["fields"])
+            return tree_map_only(str, lambda name: file.get_tensor(name).to(device), names)
+    except (OSError, SafetensorError):  # A damaged entry is computed again.
+        return None

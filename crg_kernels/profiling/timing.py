@@ -1,0 +1,82 @@
+"""Timing decoding methods side by side."""
+
+import copy
+import time
+from collections.abc import Callable, Mapping
+from itertools import chain
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from crg_kernels import reference
+from crg_kernels.config import CRGConfig
+from crg_kernels.hf.switch import disable, enable
+
+
+class Timing(NamedTuple):
+    first_token: float  # Seconds.
+    per_token: float | None  # Seconds for each later one, if there is any.
+    tokens: int
+
+
+class Clock:
+    """A streamer that notes when the prompt and then each token arrives."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._arrivals: list[float] = []
+
+    def put(self, tokens: Tensor) -> Tensor:
+        if tokens.ndim == 1:
+            tokens.cpu()  # Waits for the device.
+            self._arrivals.append(time.perf_counter() - self._start)
+        return tokens
+
+    def end(self) -> None:
+        pass
+
+    def timing(self) -> Timing:
+        first, *later = self._arrivals
+        return Timing(first, (later[-1] - first) / len(later) if later else None, len(self._arrivals))
+
+
+Method = Callable[..., Timing]  # (inputs, max_new_tokens, **options of generate)
+
+
+def twin(model: Any) -> Any:
+    """An ungated copy of a model over the same weights."""
+    copied = copy.deepcopy(model, {id(x): x for x in chain(model.parameters(), model.buffers())})
+    disable(copied)
+    return copied
+
+
+def through_generate(model: Any) -> Method:
+    def run(inputs: Mapping[str, Any], max_new_tokens: int, **options: Any) -> Timing:
+        clock = Clock()
+        model.generate(
+            **inputs, max_new_tokens=max_new_tokens, streamer=clock, **{"do_sample": False} | options
+        )
+        return clock.timing()
+
+    return run
+
+
+def gated_method(model: Any, config: CRGConfig, processor: Any = None) -> Method:
+    return through_generate(enable(twin(model), processor, config).model)
+
+
+def methods(model: Any, config: CRGConfig, processor: Any = None) -> dict[str, Method]:
+    """Stock `generate`, the pure-PyTorch reference, our decoder with no gating, and gated decoding."""
+    stock = twin(model)
+
+    def by_reference(inputs: Mapping[str, Any], max_new_tokens: int) -> Timing:
+        clock = Clock()
+        reference.generate(stock, inputs, config, max_new_tokens, processor=processor, on_token=clock.put)
+        return clock.timing()
+
+    return {
+        "stock": through_generate(stock),
+        "reference": by_reference,
+        "ungated": gated_method(model, config.replace(max_heads=0), processor),
+        "gated": gated_method(model, config, processor),
+    }

@@ -1,0 +1,125 @@
+"""Chooses a model's decoder for each request, and keeps what is worth keeping between requests."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from crg_kernels import ops
+from crg_kernels.config import CRGConfig
+from crg_kernels.errors import CRGWarning, UnsupportedError
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.prompt import Prompt
+from crg_kernels.runtime import routing, selfcheck
+from crg_kernels.runtime.fused import FusedDecoder, NotFusable, Pool, Stack
+from crg_kernels.runtime.fused.provenance import is_stock
+from crg_kernels.runtime.general import GeneralDecoder
+from crg_kernels.runtime.interface import Decoder, Needs
+
+
+class Engine:
+    """One model's checked decoders and their buffers. It does not keep the model alive."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._transform: selfcheck.Transform | None = None
+        self._fingerprint: object = None
+        self._pools: dict[ops.Kernels, Pool] = {}
+        self._faults: dict[ops.Kernels, str | None] = {}  # What each backend's self-check found.
+        self._warned: set[str] = set()
+        self.reason = ""  # Why the latest request could not use the fused decoder.
+
+    def fused(self, anatomy: Anatomy, config: CRGConfig) -> Pool | None:
+        """The fused decoder's workspaces, or None if the general decoder is to run. Raises if neither can."""
+        anatomy.require_no_checkpointing()
+        anatomy.require_unsharded()
+        with self._lock:
+            self._warn_of_custom_attention(anatomy)
+            try:
+                if config.decoder == "general":
+                    raise NotFusable("decoder='general' was asked for")
+                return self._pool(anatomy, config.backend)
+            except NotFusable as error:
+                self.reason = str(error)
+            if config.decoder == "fused":
+                raise UnsupportedError(f"The fused decoder cannot run: {self.reason}. Use decoder='auto'.")
+            if anatomy.model.device.type != "meta":
+                ops.kernels(config.backend, anatomy.model.device, anatomy.model.dtype)
+            if self._transform is None:
+                self._transform = selfcheck.head_transform(anatomy, config.backend)
+            if config.decoder == "auto":
+                self._warn_once(
+                    f"{anatomy.name} runs on the slower general decoder, because the fused one cannot run: "
+                    f"{self.reason}. Pass decoder='general' to choose it without this warning."
+                )
+            return None
+
+    @contextmanager
+    def decoder(self, anatomy: Anatomy, pool: Pool | None, prompt: Prompt, needs: Needs) -> Iterator[Decoder]:
+        """A decoder that has prefilled `prompt`."""
+        if pool is None:
+            assert self._transform is not None
+            yield GeneralDecoder(anatomy, prompt, needs, self._transform)
+        else:
+            with pool.borrow(len(prompt.kinds), needs) as workspace:
+                yield FusedDecoder(workspace, prompt, needs)
+
+    def release(self) -> None:
+        """Free the workspaces."""
+        for pool in list(self._pools.values()):
+            pool.clear()
+
+    def _pool(self, anatomy: Anatomy, backend: ops.Backend) -> Pool:
+        try:
+            stack = Stack(anatomy)
+        except NotFusable:
+            self._forget(None)
+            raise
+        if stack.fingerprint != self._fingerprint:  # The weights or the code have changed.
+            self._forget(stack.fingerprint)
+        kernels = ops.kernels(backend, stack.device, stack.dtype)
+        if kernels not in self._faults:
+            self._pools[kernels] = Pool(stack, kernels)
+            self._faults[kernels] = selfcheck.fused_fault(anatomy, self._pools[kernels])
+        if fault := self._faults[kernels]:
+            raise NotFusable(fault)
+        return self._pools[kernels]
+
+    def _forget(self, fingerprint: object) -> None:
+        self.release()
+        self._faults, self._pools, self._fingerprint = {}, {}, fingerprint
+
+    def _warn_of_custom_attention(self, anatomy: Anatomy) -> None:
+        name = anatomy.decoder.config._attn_implementation
+        if name in ALL_ATTENTION_FUNCTIONS and name != routing.NAME and "/" not in name:  # Not a hub kernel.
+            function = ALL_ATTENTION_FUNCTIONS[name]
+            if not is_stock(getattr(function, "func", function)):
+                self._warn_once(
+                    f"The attention function {name!r} is not transformers' own. It runs on the prompt, "
+                    "and route attention takes its place for each new token."
+                )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, CRGWarning, stacklevel=2)
+
+
+_engines: weakref.WeakKeyDictionary[nn.Module, Engine] = weakref.WeakKeyDictionary()
+
+
+def engine_of(model: nn.Module) -> Engine:
+    engine = Engine()
+    if (found := _engines.setdefault(model, engine)) is engine:
+        weakref.finalize(model, engine.release)  # Captured passes would otherwise wait for the collector.
+    return found
+
+
+def release(model: nn.Module) -> None:
+    """Free the model's workspaces."""
+    if model in _engines:
+        _engines[model].release()

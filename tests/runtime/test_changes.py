@@ -1,0 +1,131 @@
+"""The fused decoder gives way to the general one, and says so, whenever the code that it bypasses changes."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from transformers import AttentionInterface, LlavaForConditionalGeneration
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.phi3 import modeling_phi3 as phi3
+
+import crg_kernels as crg
+from crg_kernels.runtime.fused.passes import Passes
+from tests import checks, tiny
+
+INPUTS = tiny.inputs()
+
+
+def scaled(owner, name):
+    """A patch that is far too slight for any tolerance to notice, and that takes the original's names."""
+
+    def patch(model, monkeypatch):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *x, **y: original(*x, **y) * 0.999))
+
+    return patch
+
+
+def wrapped(owner, name):
+    def patch(model, monkeypatch):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *x, **y: original(*x, **y)))
+
+    return patch
+
+
+def global_hook(model, monkeypatch):
+    def hook(module, args, output):
+        return output * 0.999 if isinstance(module, llama.LlamaMLP) else None
+
+    monkeypatch.setitem(nn.modules.module._global_forward_hooks, -1, hook)
+
+
+def mlp_of(model):
+    return model.get_decoder().layers[2].mlp
+
+
+CHANGES = {
+    "LlamaMLP.forward has been patched": scaled(llama.LlamaMLP, "forward"),
+    "Linear.forward has been patched": scaled(nn.Linear, "forward"),
+    "silu has been patched": scaled(nn.functional, "silu"),
+    "rotate_half has been patched": scaled(llama, "rotate_half"),
+    "apply_rotary_pos_emb has been patched": wrapped(llama, "apply_rotary_pos_emb"),
+    "Generation.forward has been patched": wrapped(LlavaForConditionalGeneration, "forward"),
+    "LlamaRMSNorm.forward has been patched": lambda _, patch: patch.setattr(
+        llama.LlamaRMSNorm, "forward", phi3.Phi3RMSNorm.forward
+    ),
+    "a global module hook": global_hook,
+    "LlamaMLP has a hook": lambda model, _: mlp_of(model).register_full_backward_hook(lambda *_: None),
+    "an added tensor, scale": lambda model, _: mlp_of(model).register_buffer("scale", torch.ones(1)),
+    "an added module": lambda model, _: mlp_of(model).add_module("adapter", nn.Linear(2, 2)),
+    "its act_fn is a": lambda model, _: mlp_of(model).add_module("act_fn", nn.GELU()),
+}
+
+
+def crg_warnings(caught):
+    return [str(warning.message) for warning in caught if warning.category is crg.CRGWarning]
+
+
+@pytest.mark.parametrize("enable_first", [True, False])
+@pytest.mark.parametrize("reason", CHANGES)
+def test_a_change_takes_effect_and_is_named_once(reason, enable_first, monkeypatch):
+    model = tiny.model()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if enable_first:
+            crg.enable(model, config=checks.CONFIG)
+        CHANGES[reason](model, monkeypatch)
+        if not enable_first:
+            crg.enable(model, config=checks.CONFIG)
+        model.generate(**INPUTS, max_new_tokens=1)
+        got = model.generate(**INPUTS, max_new_tokens=4, **checks.EVERYTHING)
+    (message,) = crg_warnings(caught)
+    assert reason in message
+    checks.assert_same(got, checks.reference(model, INPUTS, 4))
+
+
+def test_the_fused_decoder_returns_when_the_patch_goes(monkeypatch):
+    model = tiny.model()
+    crg.enable(model, config=checks.CONFIG, decoder="fused")
+    with monkeypatch.context() as patch:
+        global_hook(model, patch)
+        with pytest.raises(crg.UnsupportedError, match="global module hook"):
+            model.generate(**INPUTS, max_new_tokens=1)
+    got = model.generate(**INPUTS, max_new_tokens=4, **checks.EVERYTHING)
+    checks.assert_same(got, checks.reference(model, INPUTS, 4))
+
+
+@pytest.mark.parametrize(
+    ("region", "buffer", "reason"),
+    [("forward", "logits", "the model's logits"), ("backward", "effects", "autograd's effects")],
+)
+def test_a_failed_self_check_is_named(region, buffer, reason, monkeypatch):
+    original = getattr(Passes, region)
+
+    def faulty(passes, *args, **kwargs):
+        original(passes, *args, **kwargs)
+        getattr(passes, buffer).mul_(1.05)
+
+    monkeypatch.setattr(Passes, region, faulty)
+    model = tiny.model()
+    with pytest.warns(crg.CRGWarning, match=f"does not reproduce {reason}"):
+        got = checks.gated(model, INPUTS, 4, {"backend": "torch"})
+    checks.assert_same(got, checks.reference(model, INPUTS, 4))
+
+
+def test_only_an_unasked_for_general_decoder_is_announced():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        checks.gated(tiny.model(), INPUTS, 1)
+        checks.gated(tiny.model("gemma3"), tiny.inputs("gemma3"), 1, {"decoder": "general"})
+        assert crg_warnings(caught) == []
+        checks.gated(tiny.model("gemma3"), tiny.inputs("gemma3"), 1)
+    (message,) = crg_warnings(caught)
+    assert "Gemma3TextModel is not a Llama" in message
+
+
+def test_a_users_attention_function_is_not_bypassed_in_silence():
+    AttentionInterface.register("mine", lambda *args, **kwargs: sdpa_attention_forward(*args, **kwargs))
+    with pytest.warns(crg.CRGWarning, match="'mine' is not transformers' own"):
+        crg.enable(tiny.model(attention="mine"), config=checks.CONFIG)
