@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from crg_kernels.jobs.method import Method, Request
 
 import crg_kernels as crg
 from benchmarks import workload
@@ -11,7 +12,6 @@ from crg_kernels.cli.jobs import BATCH_SIZE
 from crg_kernels.cli.session import Session
 from crg_kernels.inputs.images import load_image
 from crg_kernels.jobs.job import Job
-from crg_kernels.jobs.method import Method, Request
 from crg_kernels.models.prefill import Prefiller
 
 OBJECTS = ("person", "dog", "car", "dining table", "cup", "bench")

@@ -21,9 +21,12 @@ from crg_kernels.hf.attention import RouteAttention
 from crg_kernels.hf.effects import Effects, effects
 from crg_kernels.hf.manual import gated
 from crg_kernels.hf.switch import config_of, custom_generate, disable, enable
+from crg_kernels.methods import PAI, VCD, Method, Position, RandomHeads, RouteContrast, RouteGating
 
 __version__ = "0.1.0"
 __all__ = [
+    "PAI",
+    "VCD",
     "BackendError",
     "CRGConfig",
     "CRGError",
@@ -31,9 +34,14 @@ __all__ = [
     "Calibration",
     "Effects",
     "InputError",
+    "Method",
     "NumericalError",
+    "Position",
+    "RandomHeads",
     "Reading",
     "RouteAttention",
+    "RouteContrast",
+    "RouteGating",
     "Routes",
     "Trace",
     "UnsupportedError",

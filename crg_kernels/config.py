@@ -1,188 +1,137 @@
-"""The settings of Causal Route Gating."""
+"""Which method runs, with which settings, and on which kernels."""
 
-import math
-from collections.abc import Collection
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field
 from difflib import get_close_matches
-from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from crg_kernels.errors import InputError
 from crg_kernels.io.stored import read_stored
+from crg_kernels.methods import Method, RouteContrast, RouteGating
+from crg_kernels.methods.names import BUILT_IN, PLUS_VCD, method_class
+from crg_kernels.methods.settings import Count, validated
 from crg_kernels.ops import Backend
 
-MAX_LOOKAHEAD = 64
-
-# (model type, decoder layers, hidden size): the paper's range for that model.
-PAPER_LAYERS = {
-    ("llava", 32, 4096): (8, 18),  # LLaVA-1.5-7B
-    ("qwen2_5_vl", 28, 3584): (9, 16),  # Qwen2.5-VL-7B
-}
-_CHOICES = {
-    "scope": ("range", "layer"),
-    "objective": ("token", "yes_no"),
-    "backend": get_args(Backend),
-    "decoder": ("auto", "fused", "general"),
-}
-_TRIGGERS = ("all", "first", "content")
-PRESET_VERSION = 1
-DEFAULT_CONTRAST, DEFAULT_EVIDENCE = 3.0, 0.75
-_UNSET: Any = ...
-# The settings of the paper's head gating, and its values. Giving any of them chooses that method.
-_HEAD_GATING = {
-    "max_heads": 11,
-    "gamma": 0.5,
-    "conflict_a": (0.5, 1.0),
-    "conflict_b": (0.0, 0.5),
-    "scope": "range",
-    "objective": "token",
-    "trigger": "all",
-}
-_METHOD = ("layers", "contrast", "evidence", *_HEAD_GATING)  # With the preset, these decide the answers.
+PRESET_VERSION = 2
+_SPEED_SETTINGS = ("backend", "decoder", "lookahead")
+_METHOD_SETTINGS = {name for kind in BUILT_IN.values() for name in kind.setting_names()}
+_Lookahead = Annotated[
+    Literal["auto"] | Annotated[Count, Field(le=64)],
+    Field(description="'auto' or a whole number from 0 to 64"),
+]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class CRGConfig:
-    """Frozen, validated settings. docs/api.md explains each. Those not given come from the preset."""
+    """A method, and the settings that decide only its speed. The method's own settings read as attributes.
 
-    preset: Literal["paper"] | str | PathLike[str] | None = None  # A file gives way to the preset inside it.
-    layers: tuple[int, int] | None = _UNSET  # 0-based, both ends included.
-    max_heads: int = _UNSET  # k
-    gamma: float = _UNSET
-    conflict_a: tuple[float, float] | None = _UNSET  # (g_min, g_max) where Δvis > 0 > Δtxt
-    conflict_b: tuple[float, float] | None = _UNSET  # (g_min, g_max) where Δvis < 0 < Δtxt
-    scope: Literal["range", "layer"] = _UNSET
-    objective: Literal["token", "yes_no"] = _UNSET
-    trigger: Literal["all", "first", "content"] | Collection[str] = _UNSET
+    A setting belongs to a method and selects it, and settings of two methods are an error.
+    """
+
+    method: Method
     backend: Backend = "auto"
-    lookahead: Literal["auto"] | int = "auto"
     decoder: Literal["auto", "fused", "general"] = "auto"
-    contrast: float = _UNSET  # The strength of route contrast, which runs instead of head gating unless 0.
-    evidence: float = _UNSET  # The nats that a content word must owe to the visual routes, or be demoted.
+    lookahead: _Lookahead = "auto"
+    _given: dict[str, Any] = field(init=False, repr=False, compare=False)
 
-    def __post_init__(self) -> None:
-        if _is_file(self.preset):
-            values = _read_preset(Path(str(self.preset))).method
-        else:
-            contrast = 0.0 if self.preset else DEFAULT_CONTRAST
-            values = {"layers": None, "contrast": contrast, "evidence": DEFAULT_EVIDENCE, **_HEAD_GATING}
-        given = {name: value for name in _METHOD if (value := getattr(self, name)) is not _UNSET}
-        for name, value in (values | _choosing(given)).items():
-            object.__setattr__(self, name, value)
-        self._require("preset", self.preset in (None, "paper"), "None, 'paper' or a file from crg tune")
-        for name in ("contrast", "evidence"):
-            self._require(name, _within(getattr(self, name), Real, 0, 100), "a number from 0 to 100")
-        for name, choices in _CHOICES.items():
-            self._require(name, getattr(self, name) in choices, f"one of {choices}")
-        self._require("max_heads", _within(self.max_heads, Integral, 0, 2**31 - 1), "a whole number from 0")
-        self._require("gamma", _within(self.gamma, Real, 0, 1e30) and self.gamma > 0, "a positive number")
-        self._require(
-            "lookahead",
-            self.lookahead == "auto" or _within(self.lookahead, Integral, 0, MAX_LOOKAHEAD),
-            f"'auto' or a whole number from 0 to {MAX_LOOKAHEAD}",
-        )
-        self._range("layers", Integral, int, math.inf, "(first, last) with 0 <= first <= last")
-        for name in ("conflict_a", "conflict_b"):
-            self._range(name, Real, float, 1, "(g_min, g_max) with 0 <= g_min <= g_max <= 1")
-        if self.trigger not in _TRIGGERS:
-            words: Any = self.trigger
-            valid = isinstance(words, Collection) and not isinstance(words, str) and len(words) > 0
-            valid = valid and all(isinstance(word, str) and word.strip() for word in words)
-            self._require("trigger", valid, f"one of {_TRIGGERS}, or a list of words")
-            object.__setattr__(self, "trigger", tuple(sorted({word.strip() for word in words})))
-        if self.contrast:
-            others = [name for name, value in _HEAD_GATING.items() if getattr(self, name) != value]
-            if others := others + ["preset='paper'"] * bool(self.preset):
-                raise InputError(f"contrast runs instead of head gating, so it cannot go with {others[0]}.")
+    def __init__(self, preset: str | PathLike[str] | None = None, **settings: Any) -> None:
+        object.__setattr__(self, "_given", {"preset": preset, **settings})
+        named = settings.pop("method", None)
+        if preset is not None:
+            settings = _preset_settings(preset) | settings
+            named = _within_preset(settings.pop("method"), named, preset)
+        for name in settings.keys() & _SPEED_SETTINGS:
+            object.__setattr__(self, name, validated(CRGConfig, name, settings.pop(name)))
+        method = _selected_by(settings) if named is None else _as_method(named)
+        object.__setattr__(self, "method", method.replace(**settings))
 
-    def _require(self, name: str, valid: bool, expected: str) -> None:
-        if not valid:
-            raise InputError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
+    def __getattr__(self, name: str) -> Any:
+        """None for a setting of a method that is not in force."""
+        method = vars(self).get("method")
+        if method is not None and name in method.setting_names():
+            return getattr(method, name)
+        if name in _METHOD_SETTINGS:
+            return None
+        raise AttributeError(f"CRGConfig has no setting {name!r}.")
 
-    def _range(self, name: str, kind: type, convert: type, most: float, expected: str) -> None:
-        pair = getattr(self, name)
-        if pair is not None:
-            valid = isinstance(pair, tuple | list) and len(pair) == 2
-            valid = valid and _within(pair[0], kind, 0, most) and _within(pair[1], kind, pair[0], most)
-            self._require(name, valid, f"None or {expected}")
-            object.__setattr__(self, name, tuple(map(convert, pair)))
+    @property
+    def preset(self) -> str | None:
+        """ "paper" for route gating that treats Yes and No as the paper does."""
+        return "paper" if isinstance(self.method, RouteGating) and not self.method.spare_yes_no else None
 
     def replace(self, **settings: Any) -> "CRGConfig":
-        """A copy with some settings changed."""
-        names = [field.name for field in fields(self)]
-        for unknown in settings.keys() - names:
-            known = get_close_matches(unknown, names) or names
-            raise InputError(f"There is no setting {unknown!r}. Did you mean {' or '.join(known)}?")
-        if _is_file(settings.get("preset")):
-            return CRGConfig(**self.machine | settings)
-        return replace(self, **_choosing(settings))
+        """As if these had been given too."""
+        return CRGConfig(**self._given | settings) if settings else self
 
-    def as_paper(self) -> "CRGConfig":
-        """These settings if they gate heads, and otherwise the paper's."""
-        return CRGConfig("paper", **self.machine) if self.contrast else self
-
-    @property
-    def method(self) -> dict[str, Any]:
-        """The settings that decide the answers, which a preset file holds."""
-        return {name: getattr(self, name) for name in ("preset", *_METHOD)}
-
-    @property
-    def machine(self) -> dict[str, Any]:
-        """The settings that decide only the speed."""
-        return {"backend": self.backend, "decoder": self.decoder, "lookahead": self.lookahead}
-
-    @property
-    def intervenes(self) -> bool:
-        return self.gates_heads or self.contrast > 0
-
-    @property
-    def gates_heads(self) -> bool:
-        """Whether any text gate can differ from 1."""
-        return not self.contrast and self.max_heads > 0 and (self.conflict_a or self.conflict_b) is not None
-
-    @property
-    def spares_answers(self) -> bool:
-        """Whether a proposed Yes or No is left ungated."""
-        return self.preset is None and self.objective != "yes_no"
-
-    def layer_range(self, model_config: Any) -> range:
-        """The decoder layers to gate in a model with this transformers config."""
-        text = model_config.get_text_config(decoder=True)
-        count = text.num_hidden_layers
-        paper = PAPER_LAYERS.get((model_config.model_type, count, text.hidden_size))
-        last_by_rule = count * 3 // 5
-        by_rule = paper or (min(math.ceil(count / 4), last_by_rule), last_by_rule)
-        first, last = self.layers or ((count // 2, count - 1) if self.contrast else by_rule)
-        if last >= count:
-            raise InputError(
-                f"layers={self.layers} lies outside the model, whose decoder has {count} layers. "
-                f"Choose a range within (0, {count - 1})."
-            )
-        return range(first, last + 1)
+    def with_method(self, method: Method | str) -> "CRGConfig":
+        """Another method, on the same kernels."""
+        return CRGConfig(method=method, backend=self.backend, decoder=self.decoder, lookahead=self.lookahead)
 
 
-def _choosing(settings: dict[str, Any]) -> dict[str, Any]:
-    gates_heads = settings.keys() & _HEAD_GATING or settings.get("preset") == "paper"
-    return ({"contrast": 0.0} if gates_heads else {}) | settings
+def _as_method(named: Any) -> Method:
+    if isinstance(named, str):
+        named = method_class(named)
+    if isinstance(named, type) and issubclass(named, Method):
+        named = named()
+    if not isinstance(named, Method):
+        raise InputError(f"method must be a name or a crg.Method, not {named!r}.")
+    return named
 
 
-def _is_file(preset: object) -> bool:
-    if isinstance(preset, str):
-        return preset != "paper" and (preset.lower().endswith(".json") or Path(preset).is_file())
-    return isinstance(preset, PathLike)
+def _selected_by(settings: dict[str, Any]) -> Method:
+    for unknown in settings.keys() - _METHOD_SETTINGS:
+        names = sorted([*_METHOD_SETTINGS, *_SPEED_SETTINGS, "method", "preset"])
+        known = get_close_matches(unknown, names) or names
+        raise InputError(f"There is no setting {unknown!r}. Did you mean {' or '.join(known)}?")
+    for kind in BUILT_IN.values():
+        if settings.keys() <= set(kind.setting_names()):
+            # Only by name is gating the paper's in every respect, with its bias toward No.
+            return RouteGating(spare_yes_no=True) if kind is RouteGating else kind()
+    owners = [f"{name} to {_selected_by({name: None})}" for name in settings if name != "layers"]
+    raise InputError(f"These settings belong to different methods: {', '.join(owners)}. Choose one method.")
 
 
-def _read_preset(path: Path) -> CRGConfig:
-    settings = read_stored(path, PRESET_VERSION).get("settings")
-    if not isinstance(settings, dict) or settings.get("preset") not in (None, "paper"):
-        raise InputError(f"{path} is not a preset: it needs an object of settings, as crg tune writes it.")
+def _within_preset(presets_method: str, named: Any, preset: object) -> Method:
+    """A method beside a preset must be the preset's own, or derive from it."""
+    method = _as_method(presets_method if named is None else named)
+    if not isinstance(method, method_class(presets_method)):
+        raise InputError(f"The preset {preset} is for {presets_method}, so it cannot go with {method}.")
+    return method
+
+
+def _preset_settings(preset: object) -> dict[str, Any]:
+    if preset == "paper":
+        return {"method": RouteGating.name, "spare_yes_no": False}
+    names_a_file = isinstance(preset, str) and (preset.lower().endswith(".json") or Path(preset).is_file())
+    if not (names_a_file or isinstance(preset, PathLike)):
+        raise InputError(f"preset must be None, 'paper' or a file from crg tune, not {preset!r}.")
+    stored = read_stored(Path(str(preset)), 1, PRESET_VERSION)
+    settings = stored.get("settings")
+    if not isinstance(settings, dict):
+        raise InputError(f"{preset} is not a preset: it needs an object of settings, as crg tune writes it.")
+    if stored["format_version"] == 1:
+        settings = upgraded_settings(settings)
     try:
-        return CRGConfig().replace(**settings)
+        # A file must not name code to import, or another file.
+        if settings.get("preset") not in (None, "paper"):
+            raise InputError(f"its preset must be null or 'paper', not {settings['preset']!r}.")
+        if str(settings.get("method", "none")).removesuffix(PLUS_VCD) not in BUILT_IN:
+            raise InputError(f"its method must be one of {', '.join(BUILT_IN)}.")
+        config = CRGConfig(**settings)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        raise InputError(f"{preset}: {error}") from error
+    speed = {name: settings[name] for name in _SPEED_SETTINGS if name in settings}
+    return {"method": config.method.name, **config.method.settings, **speed}
 
 
-def _within(value: Any, kind: type, least: float, most: float) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool) and least <= value <= most  # type: ignore[operator]
+def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 of our formats held both methods' settings, and a contrast of 0 stood for gating."""
+    gating_only = set(RouteGating.setting_names()) - {"layers"}
+    chooses_gating = settings.get("preset") or not gating_only.isdisjoint(settings)
+    if settings.get("contrast", 0 if chooses_gating else RouteContrast.contrast):
+        return {name: value for name, value in settings.items() if name not in gating_only}
+    kept = {name: value for name, value in settings.items() if name not in ("contrast", "evidence")}
+    return kept | {"spare_yes_no": not settings.get("preset")}

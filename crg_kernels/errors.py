@@ -21,5 +21,12 @@ class NumericalError(CRGError):
     """The model produced non-finite route effects."""
 
 
+def non_finite(what: str, step: int) -> NumericalError:
+    return NumericalError(
+        f"The model gave non-finite {what} at new token {step}. Check the image and the weights for NaN; "
+        "if the model is in float16, load it in bfloat16 or float32."
+    )
+
+
 class CRGWarning(UserWarning):
     """Something runs, but not in the way that the caller may expect."""

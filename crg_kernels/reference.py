@@ -1,6 +1,13 @@
-"""The paper's method and our default, in plain PyTorch. The fast path shares no logic with this."""
+"""The paper's method and our default, in plain PyTorch.
+
+Equal results would prove little if this shared logic with the fast path. So it takes from the rest of the
+package only the settings, the list of function words and a gradient that bitsandbytes lacks.
+"""
 
 import copy
+import inspect
+import math
+import re
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -10,13 +17,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers import AttentionInterface, AttentionMaskInterface, AutoProcessor, DynamicCache
 from transformers.masking_utils import eager_mask
 
 from crg_kernels.config import CRGConfig
-from crg_kernels.models.anatomy import Anatomy
-from crg_kernels.models.caches import CACHE_KEY
-from crg_kernels.models.vocabulary import Vocabulary
+from crg_kernels.errors import UnsupportedError
+from crg_kernels.methods import RouteContrast, RouteGating, Ungated
+from crg_kernels.models import four_bit
+from crg_kernels.models.vocabulary import FUNCTION_WORDS
+
+_PAPER_LAYERS = {("llava", 32, 4096): (8, 18), ("qwen2_5_vl", 28, 3584): (9, 16)}
 
 
 class Result(NamedTuple):
@@ -37,9 +47,8 @@ def route_attention(
     softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """O_vis and O_txt [B, H, 1, D] under one softmax. k and v are [B, Hkv, T, D], and visual is [B, T]."""
-    k, v = (
-        x.repeat_interleave(q.shape[1] // x.shape[1], 1) if x.shape[1] != q.shape[1] else x for x in (k, v)
-    )
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     scores = q @ k.transpose(2, 3) * scale
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
@@ -51,15 +60,9 @@ def route_attention(
 
 
 def _attention(
-    visual: Tensor,
-    gates: dict[int, Tensor],
-    module: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Any,
-    **options: Any,
+    visual: Tensor, gates: dict[int, Tensor], module: Any, *qkv_and_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    q, k, v, mask = qkv_and_mask
     scale = options.get("scaling") or q.shape[-1] ** -0.5
     o_vis, o_txt = route_attention(q, k, v, visual[:, -k.shape[2] :], mask, scale, options.get("softcap"))
     if module.layer_idx in gates:
@@ -71,7 +74,7 @@ def _attention(
 AttentionMaskInterface.register("crg_reference", eager_mask)
 
 
-def choose_gates(visual: list[list[float]], text: list[list[float]], config: CRGConfig) -> list[list[float]]:
+def choose_gates(visual: list[list[float]], text: list[list[float]], config: Any) -> list[list[float]]:
     """One sequence's text gates from its effects, all as [layer][head]."""
     gates = [[1.0] * len(layer) for layer in visual]
     conflicts: dict[tuple[str, int], list[tuple[float, int, int]]] = {}
@@ -85,34 +88,93 @@ def choose_gates(visual: list[list[float]], text: list[list[float]], config: CRG
     for (kind, _), members in conflicts.items():
         g_min, g_max = getattr(config, kind)
         chosen = sorted(members)[: config.max_heads]
+        n = len(chosen)
         for i, (_, layer, head) in enumerate(chosen):
-            share = (
-                min(max((i / (len(chosen) - 1)) ** config.gamma, 1e-3), 1 - 1e-3) if len(chosen) > 1 else 0
-            )
+            share = min(max((i / (n - 1)) ** config.gamma, 1e-3), 1 - 1e-3) if n > 1 else 0
             gates[layer][head] = g_min + (g_max - g_min) * share
     return gates
 
 
-def route_contrast(
-    logits: Tensor, blind: Tensor, ids: list[int], vocabulary: Vocabulary, config: CRGConfig
-) -> Tensor:
+def is_gated(step: int, proposal: int, config: Any, tokenizer: Any) -> bool:
+    """Whether route gating acts on this proposal."""
+
+    def text(token: int) -> str:
+        return tokenizer.decode([token], skip_special_tokens=True).strip()
+
+    if config.spare_yes_no and config.objective != "yes_no":
+        answers = ["Yes", "No", "YES", "NO"] + (["yes", "no"] if step == 0 else [])
+        if text(proposal) in answers:
+            return False
+    if config.trigger in ("all", "first"):
+        return config.trigger == "all" or step == 0
+    if config.trigger == "content":
+        return text(proposal).isalnum() and text(proposal).lower() not in FUNCTION_WORDS
+    forms = [form for word in config.trigger for form in (word, word.lower(), word.capitalize())]
+    spellings = [tokenizer.encode(gap + x, add_special_tokens=False) for x in forms for gap in ("", " ")]
+    return bool(text(proposal)) and any(ids[:1] == [proposal] for ids in spellings)
+
+
+def route_contrast(logits: Tensor, blind: Tensor, ids: list[int], config: Any, tokenizer: Any) -> Tensor:
     """One sequence's logits after its tokens `ids`, given those with the visual routes off."""
+
+    def piece(token: int) -> str:
+        return re.sub("[Ġ▁]", " ", tokenizer.convert_ids_to_tokens(token) or "")
+
+    def opens_content(token: int) -> bool:
+        return bool(re.fullmatch(" [a-z]+", piece(token))) and piece(token)[1:] not in FUNCTION_WORDS
+
     p, p_blind = logits.double().softmax(-1), blind.double().softmax(-1)
     best, pairs = int(p.argmax()), set(pairwise(ids))
     rivals = (p >= 0.1 * p[best]).nonzero()[:, 0].tolist()
-    is_new = vocabulary.opens_content(best) and vocabulary.word(best) not in map(vocabulary.word, ids)
-    if len(rivals) == 1 or not is_new:
+    used = {piece(token).lstrip(" ").lower() for token in ids}
+    if len(rivals) == 1 or not opens_content(best) or piece(best)[1:] in used:
         return logits
 
     def loss(token: int) -> float:
         shortfall = config.evidence - float((p[token] / p_blind[token]).log())
-        return config.contrast * max(shortfall, 0) if vocabulary.opens_content(token) else 0
+        return config.contrast * max(shortfall, 0) if opens_content(token) else 0
 
     losses = [max(loss(token), loss(best) if (ids[-1], token) in pairs else 0) for token in rivals]
     changed = (p[rivals].log() - p.new_tensor(losses)).log_softmax(0) + p[rivals].sum().log()
     logits = logits.clone()
     logits[rivals] += (changed - p[rivals].log()).to(logits)
     return logits
+
+
+def supports(config: CRGConfig) -> bool:
+    """A user's subclass of RouteGating may have its own `gates`, and no other hook."""
+    kinds = type(config.method).__mro__
+    if RouteGating not in kinds:
+        return kinds[0] in (RouteContrast, Ungated)
+    others = [kind for kind in kinds if kind not in RouteGating.__mro__]
+    hooks = {name for name in dir(RouteGating) if callable(getattr(RouteGating, name)) and name[0] != "_"}
+    return all(hooks & vars(kind).keys() <= {"gates"} for kind in others)
+
+
+def _layers(model: Any, config: CRGConfig) -> list[int]:
+    text = model.config.get_text_config(decoder=True)
+    count = text.num_hidden_layers
+    default = (min(math.ceil(count / 4), int(0.6 * count)), int(0.6 * count))
+    default = _PAPER_LAYERS.get((model.config.model_type, count, text.hidden_size), default)
+    first, last = config.layers or (default if config.contrast is None else (count // 2, count - 1))
+    kinds = getattr(text, "layer_types", None) or ["attention"] * count
+    return [i for i in range(first, last + 1) if kinds[i] not in ("linear_attention", "conv")]
+
+
+def _yes_no(processor: Any) -> list[int]:
+    """The first tokens in which a chat answered with Yes differs from one answered with No."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    chats = []
+    for answer in ("Yes", "No"):
+        turns = [
+            {"role": role, "content": said if processor is tokenizer else [{"type": "text", "text": said}]}
+            for role, said in (("user", "Is it?"), ("assistant", answer))
+        ]
+        chats.append(
+            processor.apply_chat_template(turns, tokenize=False) if processor.chat_template else answer
+        )
+    pairs = zip(*tokenizer(chats, add_special_tokens=False)["input_ids"], strict=False)
+    return next([yes, no] for yes, no in pairs if yes != no)
 
 
 def _fork(cache: Any) -> Any:
@@ -126,14 +188,14 @@ def _fork(cache: Any) -> Any:
     return fork
 
 
-def _prefill(model: Any, ids: Tensor, kwargs: dict[str, Any]) -> Any:
+def _prefill(model: Any, ids: Tensor, kwargs: dict[str, Any], cache_key: str) -> Any:
     """The ungated cache of all but the prompt's last token."""
     whole = model.config.model_type == "paligemma"  # Its prompt attends in both directions.
     cache = DynamicCache(config=None if whole else model.config.get_text_config(decoder=True))
     if not whole:
         per_token = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
         ids, kwargs = ids[:, :-1], {k: v[..., :-1] if k in per_token else v for k, v in kwargs.items()}
-    model(**model.prepare_inputs_for_generation(ids, is_first_iteration=True, **kwargs, **{CACHE_KEY: cache}))
+    model(**model.prepare_inputs_for_generation(ids, is_first_iteration=True, **kwargs, **{cache_key: cache}))
     if whole:
         cache.crop(-1)
     return cache
@@ -156,65 +218,78 @@ def generate(
     `choose(ids, logits)` is the decoding rule, greedy by default. `on_token` sees each emitted token
     and returns the one to go on with.
     """
-    anatomy = Anatomy(model)
-    model, decoder, layers = anatomy.model, anatomy.decoder, anatomy.gated_layers(config)
+    if not supports(config):
+        raise UnsupportedError(f"The reference has route gating and route contrast, and not {config.method}.")
+    four_bit.register_gradient()
+    model = getattr(model, "_orig_mod", model)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    method, layers = config.method, _layers(model, config)
+    reads_words = config.contrast or config.spare_yes_no or config.trigger not in (None, "all", "first")
+    if processor is None and (reads_words or config.objective == "yes_no"):
+        processor = AutoProcessor.from_pretrained(model.name_or_path)
+    tokenizer = getattr(processor, "tokenizer", processor)
+
     kwargs = dict(inputs)
     ids = kwargs.pop("input_ids")
     kwargs.setdefault("attention_mask", torch.ones_like(ids))
-    kwargs |= {"position_ids": model._prepare_position_ids_for_generation(ids, kwargs), "use_cache": True}
-    kwargs["logits_to_keep"] = 1
-    visual = anatomy.is_visual(ids)
-    vocabulary = Vocabulary(config, model, processor)
-    recurrent = len(anatomy.attention) < len(anatomy.layers)  # Such layers change their states in place.
-    eos = model.generation_config.eos_token_id
+    kwargs["position_ids"] = model._prepare_position_ids_for_generation(ids, kwargs)
+    kwargs |= {"use_cache": True, "logits_to_keep": 1}
+    placeholders = [getattr(model.config, name, None) for name in ("image_token_id", "video_token_id")]
+    visual = torch.isin(ids, ids.new_tensor([token for token in placeholders if token is not None]))
+    eos, pad = model.generation_config.eos_token_id, model.generation_config.pad_token_id
     eos = ids.new_tensor([] if eos is None else eos).flatten()
-    pad = model.generation_config.pad_token_id
     done = torch.zeros_like(visual[:, 0])
+    cache_key = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def forward(cache: Any, gates: Tensor) -> Tensor:
         step = model.prepare_inputs_for_generation(
-            ids, next_sequence_length=1, **kwargs, **{CACHE_KEY: cache}
+            ids, next_sequence_length=1, **kwargs, **{cache_key: cache}
         )
         by_layer = dict(zip(layers, gates.unbind(1), strict=True))
         AttentionInterface.register("crg_reference", partial(_attention, visual, by_layer))
         return model(**step).logits[:, -1].to(gates.dtype)
 
-    cache = _prefill(model, ids, kwargs)
+    cache = _prefill(model, ids, kwargs, cache_key)
+    recurrent = any(hasattr(layer, "conv_states") for layer in cache.layers)  # They change in place.
     steps: list[tuple[Tensor, ...]] = []
-    shape = (len(ids), len(layers), anatomy.heads, 2)
-    stock, decoder.config._attn_implementation = decoder.config._attn_implementation, "crg_reference"
+    text_config = model.get_decoder().config
+    shape = (len(ids), len(layers), text_config.num_attention_heads, 2)
+    stock, text_config._attn_implementation = text_config._attn_implementation, "crg_reference"
     try:
         while len(steps) < max_new_tokens and not done.all():
             # Probe with unit gates, and score its proposal.
-            gates = torch.ones(
-                shape, dtype=torch.promote_types(model.dtype, torch.float32), device=ids.device
-            )
+            gates = ids.new_ones(shape, dtype=torch.promote_types(model.dtype, torch.float32))
             advanced = _fork(cache)
             mutations = torch.autograd.graph.allow_mutation_on_saved_tensors() if recurrent else nullcontext()
             with torch.enable_grad(), mutations:
                 logits = forward(advanced, gates.requires_grad_())
                 proposal = choose(ids, logits.detach())
                 log_p = logits.double().log_softmax(-1)  # In fp32, 1 - p rounds to 0 for a confident token.
-                if vocabulary.yes_no and not steps:
-                    score = log_p[:, vocabulary.yes_no[0]] - log_p[:, vocabulary.yes_no[1]]
+                if config.objective == "yes_no" and not steps:
+                    yes, no = _yes_no(processor)
+                    score = log_p[:, yes] - log_p[:, no]
                 else:
                     score = log_p.gather(1, proposal[:, None])
-                # The gradient of a gate is <G, O> of its route.
-                d_vis, d_txt = torch.autograd.grad(score.sum(), gates)[0].unbind(-1)
+                effects = torch.autograd.grad(score.sum(), gates)[0]  # A gate's is <G, O> of its route.
+            d_vis, d_txt = effects.unbind(-1)
 
             gates = torch.ones_like(gates)
-            for row, token in enumerate(proposal.tolist()):
-                if config.gates_heads and vocabulary.triggers(len(steps), token):
+            with_image = visual.any(1).nonzero()[:, 0].tolist()
+            for row in with_image if config.max_heads else ():
+                if not is_gated(len(steps), int(proposal[row]), config, tokenizer):
+                    continue
+                if type(method).gates is RouteGating.gates:
                     chosen = choose_gates(d_vis[row].tolist(), d_txt[row].tolist(), config)
                     gates[row, :, :, 1] = gates.new_tensor(chosen)
+                else:
+                    gates[row] = method.gates(effects[row])
 
             # Emit from a gated forward, and keep the probe's ungated cache.
             if config.contrast:
                 logits, blind = logits.detach(), forward(_fork(cache), gates * gates.new_tensor([0, 1]))
-                for row in visual.any(1).nonzero()[:, 0].tolist() if len(steps) < 128 else ():
-                    logits[row] = route_contrast(
-                        logits[row], blind[row], ids[row].tolist(), vocabulary, config
-                    )
+                for row in with_image if len(steps) < 128 else ():
+                    tokens = ids[row][kwargs["attention_mask"][row] > 0].tolist()
+                    logits[row] = route_contrast(logits[row], blind[row], tokens, config, tokenizer)
             else:
                 logits = forward(_fork(cache), gates)
             token = on_token(choose(ids, logits))
@@ -226,7 +301,7 @@ def generate(
             visual = torch.nn.functional.pad(visual, (0, 1))
             kwargs = model._update_model_kwargs_for_generation({}, kwargs)
     finally:
-        decoder.config._attn_implementation = stock
+        text_config._attn_implementation = stock
     if not return_dict_in_generate:
         return ids
     return Result(ids, *(torch.stack(part, 1) for part in zip(*steps, strict=True)))

@@ -1,5 +1,6 @@
 """A gated transformers model, as lmms-eval asks for one."""
 
+from itertools import starmap
 from typing import Any
 
 from accelerate import Accelerator
@@ -7,12 +8,14 @@ from lmms_eval.api.model import lmms
 from PIL.Image import Image
 from rich.progress import track
 
-from crg_kernels import InputError, UnsupportedError, enable
+from crg_kernels import CRGConfig, InputError, NumericalError, UnsupportedError
 from crg_kernels.cli.session import Session
 from crg_kernels.cli.terminal import console
+from crg_kernels.hf.generate import prepare_call
+from crg_kernels.hf.options import GREEDY
 from crg_kernels.inputs.images import as_shown
-from crg_kernels.jobs.job import grouped, pieces
-from crg_kernels.models.prefill import Prefilled, Prefiller
+from crg_kernels.jobs.driver import Driver, Outcome, Task, answer_of
+from crg_kernels.models.prefill import Prefiller
 
 _MAX_NEW_TOKENS = 1024  # As in lmms-eval's llava_hf.
 _IMPLIED_STOP = "\n\n"  # lmms-eval gives it to every task that names no stop, and its models pass over it.
@@ -39,43 +42,45 @@ class GatedModel(lmms):
         for name in settings.keys() & {"layers", "conflict_a", "conflict_b"}:
             if isinstance(settings[name], str):
                 settings[name] = [*map(int if name == "layers" else float, settings[name].split(":"))]
-        enable(session.network, session.processor, **settings)
-        self.model, self.tokenizer, self.device = (
-            session.network,
-            session.processor.tokenizer,
-            session.torch_device,
-        )
+        self._config = CRGConfig(**settings)
+        self.model, self.tokenizer = session.network, session.processor.tokenizer
+        self.device = session.torch_device
         self._prefiller = Prefiller(session.chat)
-        self.batch_size = int(batch_size) if self._prefiller.batches else 1
+        self._driver = Driver(self._prefiller, int(batch_size))
+        self.batch_size = self._driver.batch_size
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        answers = {}
-        alike = grouped(enumerate(requests), lambda pair: repr(pair[1].args[1]))
-        batches = [batch for group in alike for batch in pieces(group, self.batch_size)]
-        for batch in track(batches, "Answering", console=console(stderr=True), disable=self._rank > 0):
-            task_options = batch[0][1].args[1]
-            stops = _stops(task_options)
-            self._prefiller.features.forget()
-            inputs = self._prefiller.batch([self._prefill(request) for _, request in batch])
-            rows = self.model.generate(
-                **inputs,
-                **_generation_options(task_options),
-                stop_strings=stops or None,
-                tokenizer=self.tokenizer,
-            )
-            for (index, _), row in zip(batch, rows[:, inputs["input_ids"].shape[1] :], strict=True):
-                text = self.tokenizer.decode(row, skip_special_tokens=True)
-                answers[index] = text[: min((text.find(x) for x in stops if x in text), default=None)].strip()
-        return [answers[index] for index in range(len(requests))]
+        answers = [""] * len(requests)
 
-    def _prefill(self, request: Any) -> Prefilled:
-        context, _, visuals_of, document, task, split = request.args
-        images = visuals_of(self.task_dict[task][split][document]) or []
-        if not all(isinstance(image, Image) for image in images):
+        def finish(ended: list[tuple[int, Outcome]]) -> None:
+            for index, outcome in ended:
+                if isinstance(outcome, NumericalError):
+                    raise outcome
+                text = self.tokenizer.decode(answer_of(outcome), skip_special_tokens=True)
+                for stop in _stops(requests[index].args[1]):
+                    text = text.partition(stop)[0]
+                answers[index] = text.strip()
+
+        shown = track(requests, "Answering", console=console(stderr=True), disable=self._rank > 0)
+        self._driver.run(self._config, starmap(self._task, enumerate(shown)), finish)
+        return answers
+
+    def _task(self, index: int, request: Any) -> Task:
+        context, task_options, visuals_of, document, task, split = request.args
+        visuals = visuals_of(self.task_dict[task][split][document]) or []
+        if not all(isinstance(visual, Image) for visual in visuals):
             raise UnsupportedError(f"The task {task} has video or audio, and this plug-in takes only images.")
-        prompt = context.replace("<image>", "").strip()  # The chat template places the images.
+        images, method = list(map(as_shown, visuals)), self._config.method
+        prompts = [context.replace("<image>", "").strip()]  # The chat template places the images.
+        self._prefiller.features.forget()
         # Only the prompt must fit. Tasks set limits as long as a whole context, which answers seldom reach.
-        return self._prefiller.prefill(list(map(as_shown, images)), [prompt], max_new_tokens=1)[0]
+        (prompt,) = self._prefiller.prefill(images, prompts, max_new_tokens=1)
+        second_prompt = None
+        if method.overrides("second_prompt"):
+            (second_prompt,) = self._prefiller.prefill(images, prompts, 1, method.second_prompt)
+        options = _generation_options(task_options) | {"tokenizer": self.tokenizer}
+        call = prepare_call(self.model, prompt.inputs["input_ids"], options)
+        return Task(index, call, prompt, second_prompt)
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         raise UnsupportedError(
@@ -96,12 +101,10 @@ def _stops(task_options: dict[str, Any]) -> list[str]:
 def _generation_options(task_options: dict[str, Any]) -> dict[str, Any]:
     """What lmms-eval's transformers models take from a task. Its other options are for other models."""
     temperature = task_options.get("temperature") or 0
-    options = {
-        "max_length": None,
+    options = GREEDY | {
+        "stop_strings": _stops(task_options) or None,
         "max_new_tokens": task_options.get("max_new_tokens") or _MAX_NEW_TOKENS,
         "num_beams": task_options.get("num_beams") or 1,
-        "num_return_sequences": 1,
-        "return_dict_in_generate": False,
         "do_sample": temperature > 0,  # Whatever the task's do_sample says.
     }
     if temperature > 0:

@@ -42,7 +42,7 @@ struct Task { Index b, r, kv, chunk; };
 
 // One call's shapes, and the layout of its scratch.
 struct Problem {
-  const View &q, &k, &v, &keys, &values, &kinds, &span, &gates;
+  const View &q, &k, &v, &keys, &values, &kinds, &span, &gates, &sequences;
   const float scale, softcap;
   const Index window, batch, rows, heads, size, kv_heads, group, length;
   const Index padded = whole_lines(size);
@@ -51,7 +51,7 @@ struct Problem {
 
   explicit Problem(const Arguments& a)
       : q(a.tensors[0]), k(a.tensors[1]), v(a.tensors[2]), keys(a.tensors[3]), values(a.tensors[4]),
-        kinds(a.tensors[5]), span(a.tensors[6]), gates(a.tensors[7]),
+        kinds(a.tensors[5]), span(a.tensors[6]), gates(a.tensors[7]), sequences(a.tensors[8]),
         scale(float(a.scalars[0])), softcap(float(a.scalars[2])), window(Index(a.scalars[1])),
         batch(q.shape[0]), rows(q.shape[1]), heads(q.shape[2]), size(q.shape[3]),
         kv_heads(keys.shape[1]), group(heads / kv_heads), length(keys.shape[2]) {}
@@ -73,6 +73,13 @@ struct Problem {
     chunks = (begin < end ? ceil_div(end, kChunk) - first : 0) + 1;
   }
 
+  // Clipped, like a span, so that no value in a tensor leads out of bounds.
+  Index cached_sequence(Index b) const {
+    if (!sequences.data) return b;
+    const Index named = reinterpret_cast<const std::int32_t*>(sequences.data)[b];
+    return max<Index>(min(named, keys.shape[0] - 1), 0);
+  }
+
   bool is_own(const Task& t) const { return t.chunk == chunks - 1; }
 
   Chunk chunk(const Task& t) const {
@@ -85,10 +92,11 @@ struct Problem {
     const Index begin = max(range.begin, (first + t.chunk) * kChunk);
     const Index count = min(range.end, (first + t.chunk + 1) * kChunk) - begin;
     if (count <= 0) return {};
+    const Index sequence = cached_sequence(t.b);
     const auto cached = [&](const View& x) {
-      return Matrix{address(x, t.b, t.kv, begin), x.dtype, count, size, x.stride[2]};
+      return Matrix{address(x, sequence, t.kv, begin), x.dtype, count, size, x.stride[2]};
     };
-    return {cached(keys), cached(values), reinterpret_cast<const std::int8_t*>(address(kinds, t.b, begin))};
+    return {cached(keys), cached(values), reinterpret_cast<const std::int8_t*>(address(kinds, sequence, begin))};
   }
 
   Index tasks() const { return batch * kv_heads * chunks * rows; }
@@ -178,7 +186,7 @@ inline void attend_chunk(const Problem& p, const Task& task, const Team& team) {
 }
 
 void attention(const Arguments& a, const Team& team) {
-  const View &out = a.tensors[8], &routes = a.tensors[9], &stats = a.tensors[10];
+  const View &out = a.tensors[9], &routes = a.tensors[10], &stats = a.tensors[11];
   Problem p(a);
   p.trim();
   p.for_tasks(team, [&](const Task& task) { attend_chunk(p, task, team); });
@@ -219,8 +227,8 @@ inline Effects route_effects(Row grad, const View& routes, Index b, Index r, Ind
 
 // Leaves the chunk's part of dq in its states. The own key's chunk also writes dk and dv.
 inline void differentiate_chunk(const Problem& p, const Arguments& a, const Task& task, const Team& team) {
-  const View &grad = a.tensors[8], &routes = a.tensors[9], &stats = a.tensors[10];
-  const View &dk = a.tensors[13], &dv = a.tensors[14];
+  const View &grad = a.tensors[9], &routes = a.tensors[10], &stats = a.tensors[11];
+  const View &dk = a.tensors[14], &dv = a.tensors[15];
   const Chunk chunk = p.chunk(task);
   const Rows states = p.states(team, task);
   const Index count = chunk.keys.rows;
@@ -265,7 +273,7 @@ inline void differentiate_chunk(const Problem& p, const Arguments& a, const Task
 }
 
 void attention_backward(const Arguments& a, const Team& team) {
-  const View &grad = a.tensors[8], &routes = a.tensors[9], &effects = a.tensors[11], &dq = a.tensors[12];
+  const View &grad = a.tensors[9], &routes = a.tensors[10], &effects = a.tensors[12], &dq = a.tensors[13];
   Problem p(a);
   p.trim();
   p.for_tasks(team, [&](const Task& task) { differentiate_chunk(p, a, task, team); });

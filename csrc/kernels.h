@@ -19,7 +19,7 @@ struct View {
 
 // One call's arguments, in the order of the backend's method.
 struct Arguments {
-  View tensors[15];
+  View tensors[16];
   double scalars[3] = {};
 };
 

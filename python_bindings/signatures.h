@@ -12,6 +12,8 @@ namespace crg {
 
 enum class Accepts { floating, f32, i32, i8 };
 
+constexpr int kSequences = 8;  // Its place among the attention kernels' tensors.
+
 struct Parameter {
   const char* name;
   const char* dims;  // A letter is one size throughout the call; a digit is itself.
@@ -29,8 +31,9 @@ struct Signature {
 inline const std::map<std::string, Signature>& signatures() {
   constexpr Accepts any = Accepts::floating, f32 = Accepts::f32;
   const auto attention = [](std::vector<Parameter> rest) {
-    rest.insert(rest.begin(), {{"q", "BRHD"}, {"k", "BRKD"}, {"v", "BRKD"}, {"keys", "BKTD"}, {"values", "BKTD"},
-                               {"kinds", "BT", Accepts::i8}, {"span", "BR2", Accepts::i32}, {"gates", "BRH2", Accepts::f32}});
+    rest.insert(rest.begin(), {{"q", "BRHD"}, {"k", "BRKD"}, {"v", "BRKD"}, {"keys", "SKTD"}, {"values", "SKTD"},
+                               {"kinds", "ST", Accepts::i8}, {"span", "BR2", Accepts::i32}, {"gates", "BRH2", Accepts::f32},
+                               {"sequences", "B", Accepts::i32, true}});
     return Signature{rest, 3, 'K', 'H'};
   };
   static const std::map<std::string, Signature> all = {
@@ -88,6 +91,10 @@ inline Arguments checked(const std::string& kernel, const pybind11::list& capsul
   }
   if (sizes[int('D')] == 0 || sizes[int('I')] == 0 || sizes[int('O')] == 0) {
     throw std::invalid_argument(kernel + ": heads and weights cannot be empty");
+  }
+  const Index batch = sizes[int('B')], cached = sizes[int('S')];
+  if (cached != batch && (cached == 0 || !arguments.tensors[kSequences].data)) {
+    throw std::invalid_argument(kernel + ": keys must have size " + std::to_string(batch) + " in dimension 0");
   }
   if (signature.part) {
     const Index part = sizes[int(signature.part)] * signature.multiple, whole = sizes[int(signature.whole)];

@@ -1,40 +1,78 @@
-"""When to check the drafts, and which candidates to carry. No choice here can change a token."""
+"""When to check the drafts, and which tokens to probe meanwhile. No choice here can change a token."""
 
-import math
 from typing import NamedTuple
 
 from crg_kernels.config import CRGConfig
-from crg_kernels.gating import PLAUSIBLE
+from crg_kernels.decoding.sequence import Draft, Sequence
+from crg_kernels.runtime.interface import Probe
 
-MARGIN = 0.5
-_DEPTH, _CARRY = 8, 3
+_DEPTH, _CANDIDATES = 8, 3
+_PENDING_ROWS = 64  # In a large batch, windows are shorter.
 _OBSERVED_ROWS = 32  # With nothing gated every draft holds, so a window can be long.
 _FREE_ROWS = {"cpu": 8, "cuda": 64}  # Up to here, a sweep's time is that of reading the weights.
 
 
 class Lookahead(NamedTuple):
-    depth: int = 1  # The most positions probed before a check.
-    carry: int = 0  # The most candidates whose probe rides along with a gated forward.
-    margin: float = (
-        MARGIN  # Gating seldom overturns a proposal that leads by more, so probing goes on from it.
-    )
-    reach: float = 0.8  # A rival that trails by more is not worth a row.
+    """As it is made with no arguments, it goes token by token."""
+
+    depth: int = 1  # The most drafts of one sequence.
+    free_rows: int = 0  # With none, a gated forward carries no probes.
+    margin: float = 0.0
+    reach: float = 0.0
 
     @classmethod
-    def plan(cls, config: CRGConfig, batch: int, device_type: str, routes: bool = False) -> "Lookahead":
-        """The fused decoder's limits, from the settings and the batch size alone."""
-        slots = _FREE_ROWS[device_type] // batch
-        carry = _CARRY if slots > _CARRY else 0
+    def plan(cls, config: CRGConfig, seats: int, device_type: str) -> "Lookahead":
+        method = config.method
         if config.lookahead != "auto":
             depth = config.lookahead
-        elif routes and not config.intervenes:
-            depth = max(_OBSERVED_ROWS // batch, 1)
-        else:  # Rows advance in lockstep, so in a larger batch some row nearly always ends the window.
-            depth = min(_DEPTH, slots) if batch <= 2 else 1
+        elif method.needs_gated_forward:
+            depth = max(min(_DEPTH, _PENDING_ROWS // seats), 2)
+        else:
+            depth = max(_OBSERVED_ROWS // seats, 1)
         if not depth:
             return cls()
-        return cls(depth, carry, *[-math.log(PLAUSIBLE)] * 2) if config.contrast else cls(depth, carry)
+        return cls(depth, _FREE_ROWS.get(device_type, _FREE_ROWS["cpu"]), method.margin, method.reach)
 
-    def candidates(self, gaps: list[list[float]]) -> int:
-        """How many to carry, given how far each row's runners-up trail its proposal."""
-        return min(self.carry, 1 + max(sum(gap < self.reach for gap in row) for row in gaps))
+    def most_probes(self, seats: int) -> int:
+        return max(seats, min(seats * _CANDIDATES, self.free_rows))
+
+    def can_probe(self, sequence: Sequence) -> bool:
+        """Whether it is worth drafting the sequence's next position before any check."""
+        if not sequence.drafts:
+            return True
+        last = sequence.drafts[-1]
+        return (
+            len(sequence.drafts) < self.depth
+            and last.step > 0  # The first token is not kept waiting.
+            and self._is_confident(last)
+            and not _ends(last, last.proposal)
+        )
+
+    def should_check(self, waiting: int, running: int, takes_backward: bool) -> bool:
+        """Probes ride along with a gated forward, but a backward pass is a sweep of its own."""
+        if not self.free_rows or not takes_backward:
+            return waiting > 0
+        return 2 * waiting >= running
+
+    def carried(self, sequence: Sequence, running: int) -> list[Probe]:
+        """The probes of the sequence's next position that ride along with a gated forward."""
+        if not self.free_rows:
+            return []
+        probe = sequence.next_probe()
+        if not sequence.drafts:
+            return [probe]
+        last = sequence.drafts[-1]
+        if self.free_rows // running > _CANDIDATES and last.acts:
+            near_rivals = [token for token, gap in last.rivals.items() if gap < self.reach]
+            tokens = [last.proposal, *near_rivals][:_CANDIDATES]
+        else:  # Each row costs time, so it goes only to a token that is nearly sure.
+            tokens = [last.proposal] if self._is_confident(last) else []
+        return [probe._replace(token=token) for token in tokens if not _ends(last, token)]
+
+    def _is_confident(self, draft: Draft) -> bool:
+        return not draft.acts or all(gap > self.margin for gap in draft.rivals.values())
+
+
+def _ends(draft: Draft, token: int) -> bool:
+    call = draft.sequence.call
+    return draft.step + 1 >= call.limit or token in call.eos

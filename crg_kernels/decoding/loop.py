@@ -1,233 +1,284 @@
-"""The decoding loop.
+"""The decoding loop, which is the same for every method.
 
-The cache holds ungated entries, so gating a position changes nothing but the token emitted there.
-The loop therefore probes ahead while it is confident, checks all those drafts with one backward
-and one gated forward, and keeps them up to the first that gating changed.
+The cache holds ungated entries, so acting at a position changes nothing but the token emitted there.
+The loop therefore drafts ahead while it is confident, checks all pending drafts with one backward pass
+and one gated forward, and keeps each sequence's up to the first whose token changed.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
-from crg_kernels import gating, meter
-from crg_kernels.config import CRGConfig
-from crg_kernels.decoding.contrast import Contrast
-from crg_kernels.decoding.layers import Layers
-from crg_kernels.decoding.lookahead import Lookahead
-from crg_kernels.decoding.measure import measure
-from crg_kernels.decoding.rule import Rule
-from crg_kernels.decoding.transcript import Transcript, extended
-from crg_kernels.decoding.variant import Variant
-from crg_kernels.errors import NumericalError
-from crg_kernels.models.vocabulary import Vocabulary
-from crg_kernels.runtime.interface import Decoder
-
-
-class Draft(NamedTuple):
-    """A probed position. The lists have an entry for each sequence."""
-
-    step: int
-    ids: Tensor  # Everything before the position,
-    previous: list[int]  # and its last tokens, unless they are the prompt's.
-    logits: Tensor
-    proposal: Tensor
-    tokens: list[int]  # The proposal, on the host.
-    gated: list[bool]
-    best: list[list[int]]  # The likeliest tokens,
-    gaps: list[list[float]]  # and how far those after the first trail it.
+from crg_kernels import meter, ops
+from crg_kernels.decoding.call import Call
+from crg_kernels.decoding.choices import Proposal, choose, propose
+from crg_kernels.decoding.effects import Measured, measure
+from crg_kernels.decoding.plan import Plan
+from crg_kernels.decoding.rule import Context
+from crg_kernels.decoding.sequence import Draft, Sequence, Step, StepRoutes
+from crg_kernels.errors import InputError, non_finite
+from crg_kernels.models.prompt import Prompt
+from crg_kernels.runtime.engine import open_decoder
+from crg_kernels.runtime.interface import Decoder, Probe
 
 
 class Loop:
-    """One call of `generate`. `sighted` says which sequences have a visual key."""
+    """`second_decoder` runs the method's second prompt, if it has one."""
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        transcript: Transcript,
-        rule: Rule,
-        config: CRGConfig,
-        vocabulary: Vocabulary,
-        lookahead: Lookahead,
-        sighted: list[bool],
-        layers: Layers,
-        variant: Variant,
-    ) -> None:
-        self._layers, self._variant = layers, variant
-        self._contrast = Contrast(config, vocabulary, transcript.ids) if config.contrast else None
-        self._decoder, self._transcript, self._rule, self._config = decoder, transcript, rule, config
-        self._vocabulary, self._lookahead, self._sighted = vocabulary, lookahead, sighted
+    def __init__(self, plan: Plan, decoder: Decoder, second_decoder: Decoder | None) -> None:
+        self.plan, self._method, self._lookahead = plan, plan.method, plan.lookahead
+        self.decoder, self.second_decoder = decoder, second_decoder
+        self.sequences: list[Sequence] = []
+        self._pending: list[Draft] = []  # In the order of the decoder's pending rows.
 
-    def run(self) -> None:
-        logits: Tensor | None = self._probe(None)
-        while logits is not None:
-            drafts = [
-                self._draft(self._transcript.steps, self._transcript.ids, self._transcript.latest, logits)
-            ]
-            while self._worth_extending(drafts):
-                last = drafts[-1]
-                tokens = self._transcript.padded(last.tokens)
-                ids = extended(last.ids, tokens)
-                drafts.append(self._draft(last.step + 1, ids, tokens, self._probe(ids[:, -1])))
-            logits = self._check(drafts)
-        self._decoder.finish()
+    def add(self, rows: list[tuple[Call, int]], prompt: Prompt, second: Prompt | None) -> list[Sequence]:
+        """Start a sequence for each row of the prompt, given its call and its row in that."""
+        first_seat = self.free_seats()[0]
+        self.decoder.load(prompt, first_seat)
+        if self.second_decoder and second:
+            self.second_decoder.load(second, first_seat)
+        histories = prompt.histories()
+        has_image = (prompt.kinds == ops.VISUAL).any(1).tolist()
+        for index, (call, row) in enumerate(rows):
+            tokens, seat = histories[index], first_seat + index
+            state = self._method.start(tokens, self.plan.vocabulary)
+            self.sequences.append(Sequence(call, row, seat, tokens, prompt.length, has_image[index], state))
+        return self.sequences[-len(rows) :]
 
-    def _probe(self, token: Tensor | None) -> Tensor:
+    def fork(self, sequence: Sequence) -> Sequence:
+        """A copy in a free seat, which goes on by itself from the tokens emitted so far."""
+        fork = sequence.copy_to(self.free_seats()[0])
+        for decoder in filter(None, (self.decoder, self.second_decoder)):
+            decoder.copy_seat(sequence.seat, fork.seat)
+        self.sequences.append(fork)
+        return fork
+
+    def retire(self, sequence: Sequence) -> None:
+        """Free its seat, unless it must stay for its padding."""
+        sequence.stop(len(sequence.steps))
+        if self.plan.padding is None:
+            self.sequences.remove(sequence)
+
+    def free_seats(self) -> list[int]:
+        return sorted(set(range(self.plan.seats)) - {sequence.seat for sequence in self.sequences})
+
+    def running(self) -> list[Sequence]:
+        if self.plan.padding is None:
+            return [sequence for sequence in self.sequences if sequence.end is None]
+        longest = max((len(x.steps) + 1 if x.end is None else x.end for x in self.sequences), default=0)
+        return [x for x in self.sequences if x.end is None or len(x.steps) < longest]
+
+    def advance(self, on_tokens: Callable[[], object]) -> None:
+        """Draft a position for each sequence that is ready, or check the drafts so far.
+
+        `on_tokens` is called whenever some have been emitted, and may stop sequences or cut them back.
+        """
+        self._on_tokens = on_tokens
+        running = self.running()
+        ready = [sequence for sequence in running if self._lookahead.can_probe(sequence)]
+        waiting = len(running) - len(ready)
+        is_full = len(self._pending) + len(ready) > self.plan.needs.pending
+        if is_full or self._lookahead.should_check(waiting, len(running), self.plan.needs.effects):
+            self._check(running)
+            return
+        probes = [sequence.next_probe() for sequence in ready]
         meter.count(whole_sweeps=1)
         with meter.phase("probe"):
-            return self._decoder.probe(token)
+            logits = self.decoder.sweep(probes)
+        self._draft(dict(enumerate(ready)), logits)
 
-    def _draft(self, step: int, ids: Tensor, previous: list[int], logits: Tensor) -> Draft:
-        scores = self._rule.propose(step, ids, logits)
-        top, proposal = scores.max(-1, keepdim=True)
-        columns = [proposal, top]
-        count = max(self._lookahead.carry, 2) if self._lookahead.depth > 1 or self._lookahead.carry else 0
-        if count:
-            values, best = scores.topk(count)
-            columns += [best, top - values[:, 1:]]
-        if self._contrast:  # Route contrast goes by the model's own logits, whatever the rule makes of them.
-            values, best = logits.topk(2)
-            columns += [best[:, :1], gating.plausible(values)[:, 1:]]
-        rows = torch.cat(columns, 1).tolist()  # The sweep's one read. fp32 holds any token id exactly.
-        if any(row[1] != row[1] and not done for row, done in zip(rows, self._transcript.idle, strict=True)):
-            raise _non_finite("logits", step)
-        tokens = [int(row[0]) for row in rows]
-        if self._contrast:
-            self._contrast.follow(step, previous)
-            wanted = [
-                bool(row[-1]) and self._contrast.triggers(index, int(row[-2]))
-                for index, row in enumerate(rows)
-            ]
+    # Drafting.
+
+    def _draft(self, by_row: dict[int, Sequence], logits: Tensor) -> None:
+        """Draft each sequence's next position from its row of the latest sweep, whose `logits` these are."""
+        rows, sequences = list(by_row), list(by_row.values())
+        second_logits = self._probe_second_prompt(sequences)
+        contexts = [sequence.context for sequence in sequences]
+        proposals = propose([sequence.call.rule for sequence in sequences], contexts, logits)
+        drafts = list(map(self._new_draft, sequences, contexts, proposals, logits, second_logits))
+        self.decoder.keep(rows, [row for row, draft in zip(rows, drafts, strict=True) if draft.is_pending])
+        self._pending += [draft for draft in drafts if draft.is_pending]
+        if not (self.plan.lockstep and self._pending):
+            self._emit([[x] for x in drafts if not x.is_pending and x is x.sequence.drafts[0]])
+
+    def _probe_second_prompt(self, sequences: list[Sequence]) -> list[Tensor | None]:
+        if self.second_decoder is None:
+            return [None] * len(sequences)
+        meter.count(whole_sweeps=1)
+        with meter.phase("probe"):
+            logits = self.second_decoder.sweep([sequence.next_probe() for sequence in sequences])
+        self.second_decoder.keep(range(len(sequences)), pending=[])
+        return list(logits)
+
+    def _new_draft(
+        self, sequence: Sequence, context: Context, proposal: Proposal, logits: Tensor, second: Tensor | None
+    ) -> Draft:
+        if sequence.drafts:
+            state = self._method.advance(sequence.drafts[-1], sequence.drafts[-1].proposal)
         else:
-            wanted = [self._config.gates_heads and self._vocabulary.triggers(step, token) for token in tokens]
-        gated = [
-            a and b and not done
-            for a, b, done in zip(wanted, self._sighted, self._transcript.idle, strict=True)
-        ]
-        best_tokens = [[int(token) for token in row[2 : 2 + count]] for row in rows]
-        gaps = [
-            row[2 + count : 1 + 2 * count] if gate else [torch.inf]
-            for row, gate in zip(rows, gated, strict=True)
-        ]
-        return Draft(step, ids, previous, logits, proposal[:, 0], tokens, gated, best_tokens, gaps)
-
-    def _worth_extending(self, drafts: list[Draft]) -> bool:
-        last = drafts[-1]
-        return (
-            len(drafts) < self._lookahead.depth
-            and last.step > 0  # The first token is not kept waiting.
-            and (any(drafts[0].gated) or self._transcript.keeps_routes)
-            and all(gaps[0] > self._lookahead.margin for gaps in last.gaps)
-            and not self._may_end(last)
+            state = sequence.steps[-1].state if sequence.steps else sequence.first_state
+        draft = Draft(
+            prompt=context.prompt,
+            answer=context.answer,
+            logits=logits,
+            proposal=proposal.choice.token,
+            likeliest=proposal.likeliest,
+            lead=proposal.lead,
+            state=state,
+            vocabulary=self.plan.vocabulary,
+            request_id=sequence.call.request_id,
+            is_question=sequence.call.is_question,
+            sequence=sequence,
+            choice=proposal.choice,
+            rivals=proposal.rivals,
+            final_logits=logits,
         )
+        if sequence.end is None and proposal.choice.is_finite:
+            draft.second_logits = second if sequence.has_image else None
+            draft.acts = self.plan.needs.gated_forward and sequence.has_image and self._method.acts(draft)
+            draft.is_pending = draft.acts or self.plan.keeps_routes
+        sequence.drafts.append(draft)
+        return draft
 
-    def _may_end(self, draft: Draft) -> bool:
-        transcript = self._transcript
-        running = (token for token, done in zip(draft.tokens, transcript.done, strict=True) if not done)
-        return draft.step + 1 >= transcript.limit or not transcript.eos.isdisjoint(running)
+    # Checking.
 
-    def _check(self, drafts: list[Draft]) -> Tensor | None:
-        """Gate the drafts and emit what holds. Returns the next position's ungated logits, if any."""
-        transcript, last = self._transcript, drafts[-1]
-        logits = [draft.logits for draft in drafts]
-        regates = any(any(draft.gated) for draft in drafts)
-        count = self._lookahead.candidates(last.gaps) if regates and last.step + 1 < transcript.limit else 0
-        candidates = [transcript.padded([best[i] for best in last.best]) for i in range(count)]
-        on_device = last.proposal.new_tensor(candidates)  # Now, while the copy has nothing to wait for.
-        effects = directions = None
-        if transcript.keeps_routes or (regates and not self._contrast and not self._variant.gates):
-            yes_no = None if drafts[0].step else self._vocabulary.yes_no
-            directions, factor = measure(self._decoder, logits, [draft.proposal for draft in drafts], yes_no)
-            effects = (directions * factor)[:, :, self._layers.gated]
-        gates = self._gates(drafts, effects) if regates else None
-        if gates is not None:
-            meter.count(whole_sweeps=bool(candidates), upper_sweeps=not candidates)
-            with meter.phase("gated forward"):
-                gated_logits, carried = self._decoder.regate(gates, on_device)
-            logits = list(map(self._gated_logits, drafts, gated_logits))
+    def _check(self, running: list[Sequence]) -> None:
+        """Run the method at all pending drafts, and emit those that hold."""
+        objectives, measured = self._measure()
+        gates = self._gates(measured)
+        carried, carried_logits = self._gated_forward(gates, measured, running)
+        self._emit([list(sequence.drafts) for sequence in running])
+        if self.plan.keeps_routes and measured is not None:
+            self._record_routes(objectives, measured, gates)
+        self._pending = []
+        self.decoder.clear_pending()
+        next_probes = {sequence.next_probe(): sequence for sequence in self.running()}
+        by_row = {row: next_probes[probe] for row, probe in enumerate(carried) if probe in next_probes}
+        if by_row:
+            self._draft(by_row, carried_logits[list(by_row)])
 
-        kept = 0
-        for draft, (tokens, scores) in zip(drafts, self._choices(drafts, logits, effects), strict=True):
-            expected = transcript.padded(draft.tokens)
-            tokens = transcript.add(tokens, draft.tokens, draft.gated, logits[kept], scores)
-            self._rule.forget(draft.step)
-            meter.count(positions=1, changed=sum(a != b for a, b in zip(tokens, expected, strict=True)))
-            kept += 1
-            if transcript.finished or (kept < len(drafts) and tokens != drafts[kept].previous):
-                break
-        if transcript.keeps_routes and effects is not None and directions is not None:
-            if tokens != expected or yes_no:  # Grounding is that of the tokens that were emitted.
-                emitted = [*transcript.ids[:, -kept:].T, *(draft.proposal for draft in drafts[kept:])]
-                directions, _ = measure(self._decoder, [draft.logits for draft in drafts], emitted)
-            text_gates = (
-                torch.ones_like(effects[..., 1]) if gates is None else gates[:, :, self._layers.gated, :, 1]
-            )
-            shares = gating.visual_shares(directions[:kept, :, self._layers.scored])
-            transcript.add_routes(effects[:kept], text_gates[:kept], shares)
+    def _measure(self) -> tuple[list[tuple[int, ...]], Measured | None]:
+        """The pending drafts' objectives and the effects on those, if any are needed."""
+        if not (self.plan.needs.effects and self._pending):
+            return [], None
+        objectives: list[tuple[int, ...]] = list(map(self._method.objective_tokens, self._pending))
+        return objectives, measure(self.decoder, self._pending_logits(), objectives)
 
-        rivals = list(zip(*candidates, strict=True))
-        if (
-            not transcript.finished
-            and kept == len(drafts)
-            and rivals
-            and all(map(tuple.__contains__, rivals, tokens))
-        ):
-            slots = list(map(tuple.index, rivals, tokens))
-            self._decoder.accept(kept, slots)
-            return torch.stack([carried[slot, row] for row, slot in enumerate(slots)])
-        self._decoder.accept(kept)
-        return None if transcript.finished else self._probe(transcript.ids[:, -1])
+    def _pending_logits(self) -> Tensor:
+        return torch.stack([draft.logits for draft in self._pending])
 
-    def _gates(self, drafts: list[Draft], effects: Tensor | None) -> Tensor:
-        """(g_vis, g_txt) as [draft, B, layer, head, 2]."""
+    def _gates(self, measured: Measured | None) -> Tensor:
+        """(g_vis, g_txt) [pending, measured layer, head, 2], which are 1 where the method does not act."""
+        plan, acting = self.plan, [row for row, draft in enumerate(self._pending) if draft.acts]
         with meter.phase("gates"):
-            shape = (len(drafts), len(self._sighted), len(self._layers.measured), self._layers.heads, 2)
-            gates = drafts[0].logits.new_ones(shape)
-            visual, text = gates[:, :, self._layers.gated].unbind(-1)
-            if self._contrast:
-                visual.zero_()
-            elif self._variant.gates:
-                text.copy_(torch.stack([self._variant.gates(draft.step) for draft in drafts]))
-            elif effects is not None:
-                text.copy_(gating.text_gates(effects, self._config))
-            for index, draft in enumerate(drafts):
-                for row in (row for row, gated in enumerate(draft.gated) if not gated):
-                    gates[index, row].fill_(1)
+            gates = self._pending[0].logits.new_ones((len(self._pending), *plan.gates_shape))
+            if acting:
+                effects = torch.zeros_like(gates) if measured is None else measured.effects
+                effects = effects[acting, plan.gated]
+                chosen = self._method.gates_at([self._pending[row] for row in acting], effects)
+                if getattr(chosen, "shape", None) != effects.shape:
+                    raise InputError(
+                        f"The gates of {self._method} must be a tensor of (g_vis, g_txt) with the shape of "
+                        f"the effects, {list(effects.shape)}, not {getattr(chosen, 'shape', chosen)}."
+                    )
+                gates[acting, plan.gated] = chosen.to(gates)
             return gates
 
-    def _gated_logits(self, draft: Draft, regated: Tensor) -> Tensor:
-        if not self._contrast:
-            return regated
-        rows = zip(draft.gated, draft.ids, draft.logits, regated, strict=True)
-        return torch.stack([self._contrast.apply(ids, x, y) if gated else x for gated, ids, x, y in rows])
+    def _gated_forward(
+        self, gates: Tensor, measured: Measured | None, running: list[Sequence]
+    ) -> tuple[list[Probe], Tensor]:
+        """Give the drafts their gated logits. Returns the probes that rode along, and their logits."""
+        acting = [row for row, draft in enumerate(self._pending) if draft.acts]
+        if not acting:
+            return [], gates
+        carried = [probe for x in running for probe in self._lookahead.carried(x, len(running))]
+        meter.count(whole_sweeps=bool(carried), upper_sweeps=not carried)
+        with meter.phase("gated forward"):
+            logits = self.decoder.sweep(carried, acting, gates[acting])
+        gated_logits = logits[len(carried) :]
+        if measured is not None:  # A method may well make finite gates of effects that are not.
+            is_broken = ~measured.direction[acting].flatten(1).isfinite().all(1, keepdim=True)
+            gated_logits.masked_fill_(is_broken, torch.nan)
+        for row, draft_logits in zip(acting, gated_logits, strict=True):
+            self._pending[row].gated_logits = draft_logits
+        return carried, logits[: len(carried)]
 
-    def _choices(
-        self, drafts: list[Draft], logits: list[Tensor], effects: Tensor | None
-    ) -> Iterator[tuple[list[int], Tensor]]:
-        """Each draft's emitted tokens and processed scores, assuming that the drafts before it hold."""
-        # A stateless rule decides all positions in one read. Any other must not see a position in vain.
-        size = len(drafts) if self._rule.stateless else 1
-        for start in range(0, len(drafts), size):
-            group = slice(start, start + size)
-            pairs = [
-                self._rule.emit(d.step, d.ids, x) for d, x in zip(drafts[group], logits[group], strict=True)
-            ]
-            top, chosen = torch.stack([deciding for _, deciding in pairs]).max(-1)
-            broken = top.isnan()
-            if effects is not None:
-                broken |= ~effects[group].flatten(2).isfinite().all(-1)
-            read = chosen.masked_fill(broken, -1).tolist()
-            for draft, tokens, (scores, _) in zip(drafts[group], read, pairs, strict=True):
-                if any(
-                    token < 0 and not done for token, done in zip(tokens, self._transcript.idle, strict=True)
-                ):
-                    raise _non_finite("route effects or gated logits", draft.step)
-                yield [max(token, 0) for token in tokens], scores
+    def _record_routes(self, objectives: list[tuple[int, ...]], measured: Measured, gates: Tensor) -> None:
+        """Grounding is that of the emitted tokens, so it takes another backward pass if one has changed."""
+        steps = [draft.emitted for draft in self._pending]
+        emitted = [(step.token,) if step else own for step, own in zip(steps, objectives, strict=True)]
+        effects = measured.effects[:, self.plan.gated]
+        if emitted != objectives:
+            measured = measure(self.decoder, self._pending_logits(), emitted)
+        shares = measured.visual_shares(self.plan.scored)
+        for row, step in enumerate(steps):
+            if step:
+                step.routes = StepRoutes(effects[row], gates[row, self.plan.gated], shares[row])
+
+    # Emitting.
+
+    def _emit(self, windows: list[list[Draft]]) -> None:
+        """Emit each sequence's drafts for as long as they hold."""
+        drafts = [draft for window in windows for draft in window]
+        # Stateless rules decide all positions in one read. Any other must not see a position in vain.
+        is_stateless = all(draft.sequence.call.rule.is_stateless for draft in drafts)
+        if is_stateless:
+            self._choose([x for x in drafts if x.acts or x.second_logits is not None])
+        for column in zip_longest(*windows):
+            holding = [draft for draft in column if draft and draft in draft.sequence.drafts]
+            if not is_stateless:
+                self._choose(holding)
+            for draft in holding:
+                draft.sequence.emit(self._step(draft))
+            self._on_tokens()
+
+    def _choose(self, drafts: list[Draft]) -> None:
+        """Replace the drafts' choices by those from the method's logits."""
+        if not drafts:
+            return
+        for draft in drafts:
+            logits = draft.logits
+            if draft.gated_logits is not None:
+                logits = self._method.combine(draft, draft.gated_logits)
+            if draft.second_logits is not None:
+                logits = self._method.guide(logits, draft.second_logits)
+            draft.final_logits = logits
+        rules = [draft.sequence.call.rule for draft in drafts]
+        contexts = [Context(draft.sequence.row, draft.prompt, draft.answer) for draft in drafts]
+        logits = torch.stack([draft.final_logits for draft in drafts])
+        for draft, choice in zip(drafts, choose(rules, contexts, logits), strict=True):
+            draft.choice = choice
+
+    def _step(self, draft: Draft) -> Step:
+        sequence, call, token = draft.sequence, draft.sequence.call, draft.choice.token
+        acted = draft.acts or draft.second_logits is not None
+        if sequence.end is not None and self.plan.padding is not None:
+            step = Step(self.plan.padding, self.plan.padding, acted=False, state=draft.state)
+        else:
+            step = Step(token, draft.proposal, acted, self._method.advance(draft, token))
+            meter.count(tokens=1, changed=token != draft.proposal)
+            if not draft.choice.is_finite:
+                step.failure = non_finite("route effects or gated logits" if acted else "logits", draft.step)
+        if call.outputs_logits:
+            step.logits = draft.final_logits.clone()
+        if call.outputs_scores:
+            step.scores = draft.choice.scores.clone()
+        call.rule.forget(sequence.row, draft.step)
+        return step
 
 
-def _non_finite(what: str, step: int) -> NumericalError:
-    return NumericalError(
-        f"The model gave non-finite {what} at new token {step}. Check the image and the weights for NaN; "
-        "if the model is in float16, load it in bfloat16 or float32."
-    )
+@contextmanager
+def open_loop(plan: Plan, pad: int | None = None) -> Iterator[Loop]:
+    """`pad` is the call's padding token, in case the decoder has to go in lockstep."""
+    with ExitStack() as stack:
+        decoder = stack.enter_context(open_decoder(plan.anatomy, plan.needs))
+        second_needs = plan.second_needs
+        second_decoder = (
+            stack.enter_context(open_decoder(plan.anatomy, second_needs)) if second_needs else None
+        )
+        if decoder.lockstep:
+            plan.go_in_lockstep(pad)
+        yield Loop(plan, decoder, second_decoder)

@@ -1,100 +1,152 @@
 """The decoding rule: from logits to the scores whose largest entry is the token."""
 
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
-from transformers.generation import LogitsProcessorList, logits_process
+from transformers.generation import LogitsProcessorList
+from transformers.generation import logits_process as hf
 
-# Functions of the tokens so far and the logits alone, so a draft may go through them and be dropped.
-_STATELESS = frozenset(
-    getattr(logits_process, name)
-    for name in (
-        "EncoderNoRepeatNGramLogitsProcessor",
-        "EncoderRepetitionPenaltyLogitsProcessor",
-        "EpsilonLogitsWarper",
-        "EtaLogitsWarper",
-        "ExponentialDecayLengthPenalty",
-        "ForcedBOSTokenLogitsProcessor",
-        "ForcedEOSTokenLogitsProcessor",
-        "InfNanRemoveLogitsProcessor",
-        "LogitNormalization",
-        "MinLengthLogitsProcessor",
-        "MinNewTokensLengthLogitsProcessor",
-        "MinPLogitsWarper",
-        "NoBadWordsLogitsProcessor",
-        "NoRepeatNGramLogitsProcessor",
-        "RepetitionPenaltyLogitsProcessor",
-        "SequenceBiasLogitsProcessor",
-        "SuppressTokensAtBeginLogitsProcessor",
-        "SuppressTokensLogitsProcessor",
-        "TemperatureLogitsWarper",
-        "TopHLogitsWarper",
-        "TopKLogitsWarper",
-        "TopPLogitsWarper",
-        "TypicalLogitsWarper",
-    )
-)
+# The stateless processors, which a draft may go through and be dropped, by what they read besides scores.
+_READ_NOTHING = {
+    hf.EpsilonLogitsWarper,
+    hf.EtaLogitsWarper,
+    hf.InfNanRemoveLogitsProcessor,
+    hf.LogitNormalization,
+    hf.MinPLogitsWarper,
+    hf.SuppressTokensLogitsProcessor,
+    hf.TemperatureLogitsWarper,
+    hf.TopHLogitsWarper,
+    hf.TopKLogitsWarper,
+    hf.TopPLogitsWarper,
+    hf.TypicalLogitsWarper,
+}
+_READ_LENGTH = {
+    hf.ExponentialDecayLengthPenalty,
+    hf.ForcedBOSTokenLogitsProcessor,
+    hf.ForcedEOSTokenLogitsProcessor,
+    hf.MinLengthLogitsProcessor,
+    hf.MinNewTokensLengthLogitsProcessor,
+    hf.SuppressTokensAtBeginLogitsProcessor,
+}
+_READ_TOKENS = {
+    hf.NoBadWordsLogitsProcessor,
+    hf.NoRepeatNGramLogitsProcessor,
+    hf.RepetitionPenaltyLogitsProcessor,
+    hf.SequenceBiasLogitsProcessor,
+}
+_READ_PROMPT = {hf.EncoderNoRepeatNGramLogitsProcessor, hf.EncoderRepetitionPenaltyLogitsProcessor}
 
-
-# These look at the scores' values alone, and ignore those at -inf.
-_VALUE_ONLY = (
-    logits_process.TopKLogitsWarper,
-    logits_process.TopPLogitsWarper,
-    logits_process.MinPLogitsWarper,
-)
+# These ignore the order of the scores, and those at -inf.
+_TRUNCATIONS = (hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper)
 _ROOM_FOR_TIES = 64
 
 
-def gumbel(seed: int, step: int, like: Tensor) -> Tensor:
-    """Noise whose sum with scores has a sample as its largest entry: a function of seed, step and row."""
-    # An odd multiplier spreads the steps over the low 32 bits, which are all that the CPU generator reads.
-    generator = torch.Generator(like.device).manual_seed((seed + step * 0x9E3779B97F4A7C15) % 2**63)
+class Context(NamedTuple):
+    """What comes before a position."""
+
+    row: int  # In its call's batch.
+    prompt: tuple[int, ...]
+    answer: tuple[int, ...]
+
+
+def gumbel(seed: int, row: int, step: int, like: Tensor) -> Tensor:
+    """Noise whose sum with one row of scores has a sample as its largest entry."""
+    # Odd multipliers spread rows and steps over the low 32 bits, which are all that the CPU generator reads.
+    seed += step * 0x9E3779B97F4A7C15 + row * 0xC2B2AE3D27D4EB4F
+    generator = torch.Generator(like.device).manual_seed(seed % 2**63)
     uniform = torch.rand(like.shape, generator=generator, device=like.device, dtype=torch.float32)
     return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
 
 
 class Rule:
-    """Greedy, or sampled with the same noise for a position's proposal and for its emitted token."""
+    """Greedy, or sampled with the same noise for a position's proposal and for its emitted token.
 
-    def __init__(self, processors: LogitsProcessorList, sample: bool) -> None:
-        self._stateless = [processor for processor in processors if type(processor) in _STATELESS]
-        self._all = processors
-        self.stateless = len(self._stateless) == len(processors)
-        # After top-k, top-p need not sort the whole vocabulary, which would cost a CPU a fifth of a sweep.
-        self._narrow_from = len(self._stateless)
-        for index, processor in enumerate(self._stateless[:-1]):
-            if type(processor) is logits_process.TopKLogitsWarper and all(
-                type(later) in _VALUE_ONLY and later.filter_value == -torch.inf
-                for later in self._stateless[index:]
-            ):
-                self._narrow_from = index
+    A stateless processor sees a row's own tokens, so that neither padding nor the way in which earlier
+    turns were passed changes an answer. Any other sees each position once, for the whole batch.
+    """
+
+    def __init__(
+        self, ids: Tensor, processors: LogitsProcessorList, callers: Collection[Any], sample: bool
+    ) -> None:
+        self._ids, self._processors = ids, list(processors)
+        self._stateless = [x for x in processors if _is_stateless(x, by_caller=x in callers)]
+        self.is_stateless = len(self._stateless) == len(processors)
+        self.is_greedy = not processors and not sample
         self._seed = int(torch.randint(2**62, (), device="cpu")) if sample else None
-        self._noise: dict[int, Tensor] = {}
+        self._noise: dict[tuple[int, int], Tensor] = {}
+        self._row_processors: dict[tuple[int, int], Any] = {}
 
-    def propose(self, step: int, ids: Tensor, logits: Tensor) -> Tensor:
-        """The deciding scores for the probe's logits. Any number of calls leave no trace."""
-        return self._perturbed(step, self._processed(ids, logits))
+    def scores(self, contexts: Sequence[Context], logits: Tensor, final: bool) -> Tensor:
+        """The processed logits [position, V]. Unless they are `final`, no processor keeps a trace of them."""
+        processors = self._processors if final else self._stateless
+        scores = logits
+        for index, processor in enumerate(processors):
+            if _starts_truncations(processors[index:]):
+                return _truncated(scores, processors[index:])
+            if processor not in self._stateless:
+                ids = torch.cat([self._as_passed(context) for context in contexts])
+                scores = processor(ids, scores.clone())
+            elif type(processor) in _READ_NOTHING:
+                scores = processor(None, scores)
+            else:
+                rows = zip(contexts, scores.split(1), strict=True)
+                scores = torch.cat([self._process_row(processor, context, row) for context, row in rows])
+        return scores
 
-    def emit(self, step: int, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """(processed, deciding) scores for the gated logits. Once per position, unless `stateless`."""
-        scores = self._processed(ids, logits) if self.stateless else self._all(ids, logits.clone())
-        return scores, self._perturbed(step, scores)
-
-    def forget(self, step: int) -> None:
-        self._noise.pop(step, None)
-
-    def _processed(self, ids: Tensor, scores: Tensor) -> Tensor:
-        for processor in self._stateless[: self._narrow_from]:
-            scores = processor(ids, scores)
-        if not (rest := self._stateless[self._narrow_from :]):
-            return scores
-        values, tokens = scores.topk(min(rest[0].top_k + _ROOM_FOR_TIES, scores.shape[-1]))
-        for processor in rest:
-            values = processor(ids, values)
-        return torch.full_like(scores, -torch.inf).scatter_(-1, tokens, values)
-
-    def _perturbed(self, step: int, scores: Tensor) -> Tensor:
+    def perturbed(self, contexts: Sequence[Context], scores: Tensor) -> Tensor:
         if self._seed is None:
             return scores
-        if step not in self._noise:
-            self._noise[step] = gumbel(self._seed, step, scores)
-        return scores + self._noise[step]
+        places = [(context.row, len(context.answer)) for context in contexts]
+        for row, step in set(places) - self._noise.keys():
+            self._noise[row, step] = gumbel(self._seed, row, step, scores[0])
+        return scores + torch.stack([self._noise[place] for place in places])
+
+    def forget(self, row: int, step: int) -> None:
+        self._noise.pop((row, step), None)
+
+    def _as_passed(self, context: Context) -> Tensor:
+        return torch.cat([self._ids[context.row], self._ids.new_tensor(context.answer)])[None]
+
+    def _process_row(self, processor: Any, context: Context, scores: Tensor) -> Tensor:
+        ignored_length = getattr(processor, "prompt_ignore_length", None)
+        if type(processor) in _READ_LENGTH or isinstance(ignored_length, int):
+            return processor(self._as_passed(context), scores)
+        key = (id(processor), context.row)
+        if key not in self._row_processors:
+            prompt = self._ids.new_tensor([context.prompt])
+            self._row_processors[key] = _for_one_row(processor, prompt), prompt
+        processor, prompt = self._row_processors[key]
+        return processor(torch.cat([prompt, prompt.new_tensor([context.answer])], 1), scores)
+
+
+def _is_stateless(processor: Any, by_caller: bool) -> bool:
+    if type(processor) in _READ_PROMPT:
+        return not by_caller  # A caller's may hold other ids than the prompt's.
+    return type(processor) in _READ_NOTHING | _READ_LENGTH | _READ_TOKENS
+
+
+def _for_one_row(processor: Any, prompt: Tensor) -> Any:
+    """Some processors hold the whole batch's prompts or padding."""
+    if type(processor) is hf.RepetitionPenaltyLogitsProcessor:
+        return hf.RepetitionPenaltyLogitsProcessor(processor.penalty)
+    if type(processor) is hf.EncoderRepetitionPenaltyLogitsProcessor:
+        return hf.EncoderRepetitionPenaltyLogitsProcessor(1 / processor.penalty, prompt)
+    if type(processor) is hf.EncoderNoRepeatNGramLogitsProcessor:
+        return hf.EncoderNoRepeatNGramLogitsProcessor(processor.ngram_size, prompt)
+    return processor
+
+
+def _starts_truncations(processors: list[Any]) -> bool:
+    """Whether these are top-k and then other truncations."""
+    all_truncate = all(type(x) in _TRUNCATIONS and x.filter_value == -torch.inf for x in processors)
+    return all_truncate and len(processors) > 1 and type(processors[0]) is hf.TopKLogitsWarper
+
+
+def _truncated(scores: Tensor, truncations: list[Any]) -> Tensor:
+    """After top-k, top-p need not sort the whole vocabulary, which would cost a CPU a fifth of a sweep."""
+    values, tokens = scores.topk(min(truncations[0].top_k + _ROOM_FOR_TIES, scores.shape[-1]))
+    for truncation in truncations:
+        values = truncation(None, values)
+    return torch.full_like(scores, -torch.inf).scatter_(-1, tokens, values)

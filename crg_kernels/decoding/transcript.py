@@ -1,14 +1,16 @@
-"""What has been emitted: stopping, streaming and the result of `generate`."""
+"""One call's answers, a position at a time: stopping criteria, streaming and the result of `generate`."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from crg_kernels import gating
+from crg_kernels.decoding.plan import Plan
+from crg_kernels.decoding.sequence import Sequence, Step, StepRoutes
+from crg_kernels.errors import non_finite
+from crg_kernels.methods.gating import vri
 from crg_kernels.models.caches import CACHE_KEY
 
 
@@ -21,8 +23,9 @@ class Routes:
     text: Tensor  # Δtxt
     gates: Tensor  # g_txt
     proposals: Tensor  # [batch, step]: the token that the probe chose, which the effects are on.
-    acted: Tensor  # [batch, step]: whether the position was gated or contrasted.
+    acted: Tensor  # [batch, step]: whether the method acted at the position.
     shares: Tensor  # Each head's part in `grounding`, over the upper three quarters of the layers.
+    visual_gates: Tensor  # g_vis
 
     @property
     def grounding(self) -> Tensor:
@@ -31,7 +34,7 @@ class Routes:
 
     @property
     def vri(self) -> Tensor:
-        return gating.vri(self.visual, self.text)
+        return vri(self.visual, self.text)
 
 
 @dataclass
@@ -39,90 +42,112 @@ class GatedOutput(GenerateDecoderOnlyOutput):
     routes: Routes | None = None
     proposals: Tensor | None = None  # [batch, step]: the token that the probe chose.
     lengths: Tensor | None = None  # [batch]: the new tokens, up to and including the one that ended the row.
+    method: str | None = None  # The name of the one that ran.
 
 
 class Transcript:
-    """Sees every emitted position once, in order, and never a draft."""
+    """Sequences advance by themselves. This sees each position once, in order, when all have emitted it."""
 
-    def __init__(
-        self, ids: Tensor, criteria: StoppingCriteriaList, options: Any, streamer: Any, routes: bool
-    ) -> None:
-        self.ids, self.steps = ids, 0
-        self.done = [False] * len(ids)
-        self.as_dict = bool(options.return_dict_in_generate)
-        self.keeps_routes = routes
-        self._streamer = streamer
-        # The two usual criteria are decided on the host, which already knows the tokens.
-        lengths = [x.max_length for x in criteria if type(x) is MaxLengthCriteria]
-        self.limit = max(min(lengths, default=2**31) - ids.shape[1], 1)
-        self.eos = {
-            t for x in criteria if type(x) is EosTokenCriteria for t in x.eos_token_id.flatten().tolist()
-        }
-        self._criteria = StoppingCriteriaList(
-            x for x in criteria if type(x) not in (MaxLengthCriteria, EosTokenCriteria)
+    def __init__(self, sequences: list[Sequence], plan: Plan, streamer: Any = None) -> None:
+        self._sequences, self._plan, self._streamer = sequences, plan, streamer
+        self._call = sequences[0].call
+        self._columns: list[list[Step]] = []
+        self._stopped = [False] * len(sequences)
+        # These two grow only for stopping criteria, which read them.
+        self._ids = self._call.ids
+        self._scores: tuple[Tensor, ...] = ()
+
+    @property
+    def is_finished(self) -> bool:
+        return all(self._stopped)
+
+    def update(self) -> None:
+        """Take in the positions that have become complete."""
+        while not self.is_finished and (column := self._next_column()):
+            for step in column:
+                if step.failure:
+                    raise step.failure
+            self._columns.append(column)
+            if self._streamer is not None:
+                self._streamer.put(torch.tensor([step.token for step in column], device="cpu"))
+            self._stop(self._meets_criteria(column))
+            if self.is_finished and self._streamer is not None:
+                self._streamer.end()
+
+    def _next_column(self) -> list[Step] | None:
+        call, index = self._call, len(self._columns)
+        column = []
+        for sequence in self._sequences:
+            if index < len(sequence.steps):
+                column.append(sequence.steps[index])
+            elif sequence.end is None or call.pad is None or call.outputs_logits or call.outputs_scores:
+                return None
+            else:
+                column.append(Step(call.pad, call.pad, acted=False, state=None))
+        return column
+
+    def _meets_criteria(self, column: list[Step]) -> list[bool]:
+        call = self._call
+        if not call.other_criteria:
+            return [False] * len(column)
+        self._ids = torch.cat([self._ids, self._ids.new_tensor([[step.token] for step in column])], 1)
+        if call.outputs_scores:
+            self._scores += (_stacked(column, "scores"),)
+        return call.other_criteria(self._ids, self._scores or None).tolist()
+
+    def _stop(self, meets_criteria: list[bool]) -> None:
+        length = len(self._columns)
+        for row, sequence in enumerate(self._sequences):
+            self._stopped[row] |= meets_criteria[row] or sequence.end == length
+        for stopped, sequence in zip(self._stopped, self._sequences, strict=True):
+            if self.is_finished or (stopped and self._call.pad is not None):
+                sequence.stop(length)
+
+    @property
+    def answers(self) -> Tensor:
+        """[batch, step]"""
+        return self._table("token")
+
+    def _table(self, name: str) -> Tensor:
+        return self._call.ids.new_tensor([[getattr(step, name) for step in x] for x in self._columns]).T
+
+    @property
+    def sequences(self) -> Tensor:
+        return torch.cat([self._call.ids, self.answers], 1)
+
+    def output(self, cache: Any = None) -> GatedOutput:
+        call = self._call
+        return GatedOutput(
+            sequences=self.sequences,
+            scores=tuple(_stacked(x, "scores") for x in self._columns) if call.outputs_scores else None,
+            logits=tuple(_stacked(x, "logits") for x in self._columns) if call.outputs_logits else None,
+            routes=self._routes() if self._plan.keeps_routes else None,
+            proposals=self._table("proposal"),
+            lengths=call.ids.new_tensor([sequence.end for sequence in self._sequences]),
+            method=self._plan.method.name,
+            **{CACHE_KEY: cache},
         )
-        pads = options._pad_token_tensor is not None and any(hasattr(x, "eos_token_id") for x in criteria)
-        self._pad = int(options._pad_token_tensor) if pads else None
-        self._scores: tuple[Tensor, ...] | None = () if self.as_dict and options.output_scores else None
-        self._logits: tuple[Tensor, ...] | None = () if self.as_dict and options.output_logits else None
-        self._routes: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._steps: list[
-            tuple[list[int], list[bool], list[bool]]
-        ] = []  # Proposals, gated rows and idle rows.
-        self.latest: list[int] = []  # The tokens of the last position.
 
-    @property
-    def finished(self) -> bool:
-        return self.steps >= self.limit or all(self.done)
-
-    @property
-    def idle(self) -> list[bool]:
-        """The rows that only get padding. With no EOS token, transformers lets a stopped row write on."""
-        return self.done if self._pad is not None else [False] * len(self.done)
-
-    def padded(self, tokens: list[int]) -> list[int]:
-        if self._pad is None:
-            return tokens
-        return [self._pad if done else token for token, done in zip(tokens, self.done, strict=True)]
-
-    def add_routes(self, effects: Tensor, gates: Tensor, shares: Tensor) -> None:
-        """Those of the positions just added, as [position, B, ...]."""
-        self._routes.append((effects, gates, shares))
-
-    def add(
-        self, tokens: list[int], proposals: list[int], gated: list[bool], logits: Tensor, scores: Tensor
-    ) -> list[int]:
-        """Emit one position. Returns its tokens, with those of finished rows padded."""
-        tokens = self.latest = self.padded(tokens)
-        self._steps.append((self.padded(proposals), gated, self.idle))
-        self.ids = extended(self.ids, tokens)
-        self.steps += 1
-        if self._scores is not None:
-            self._scores += (scores.clone(),)
-        if self._logits is not None:
-            self._logits += (logits.clone(),)
-        if self._streamer is not None:
-            self._streamer.put(torch.tensor(tokens, device="cpu"))
-        stops = self._criteria(self.ids, self._scores).tolist() if self._criteria else self.done
-        self.done = [
-            a or b or token in self.eos for a, b, token in zip(self.done, stops, tokens, strict=True)
-        ]
-        return tokens
-
-    def result(self, cache: Any, layers: tuple[int, ...]) -> Tensor | GatedOutput:
-        if self._streamer is not None:
-            self._streamer.end()
-        if not self.as_dict:
-            return self.ids
-        routes, (proposals, gated, idle) = None, self.ids.new_tensor(self._steps).permute(1, 2, 0)
-        if self.keeps_routes:
-            effects, gates, shares = (torch.cat(x).transpose(0, 1) for x in zip(*self._routes, strict=True))
-            over = idle.bool()[..., None, None].to(gates.device)
-            visual, text, shares = (x.masked_fill(over, 0) for x in (*effects.unbind(-1), shares))
-            routes = Routes(layers, visual, text, gates.masked_fill(over, 1), proposals, gated.bool(), shares)
-        fields = {"sequences": self.ids, "scores": self._scores, "logits": self._logits, CACHE_KEY: cache}
-        return GatedOutput(routes=routes, proposals=proposals, lengths=(1 - idle).sum(1), **fields)
+    def _routes(self) -> Routes:
+        steps = [step for row in zip(*self._columns, strict=True) for step in row]
+        effects, gates, shares = next(step.routes for step in steps if step.routes)
+        padding = StepRoutes(torch.zeros_like(effects), torch.ones_like(gates), torch.zeros_like(shares))
+        by_field = zip(*(step.routes or padding for step in steps), strict=True)
+        effects, gates, shares = (torch.stack(x).unflatten(0, (len(self._sequences), -1)) for x in by_field)
+        is_broken = ~effects.flatten(2).isfinite().all(2).all(0)
+        if is_broken.any():
+            raise non_finite("route effects", int(is_broken.nonzero()[0]))
+        return Routes(
+            layers=self._plan.gated_layers,
+            visual=effects[..., 0],
+            text=effects[..., 1],
+            gates=gates[..., 1],
+            proposals=self._table("proposal"),
+            acted=self._table("acted").bool(),
+            shares=shares,
+            visual_gates=gates[..., 0],
+        )
 
 
-def extended(ids: Tensor, tokens: list[int]) -> Tensor:
-    return torch.cat([ids, torch.tensor(tokens, device=ids.device)[:, None]], 1)
+def _stacked(column: list[Step], name: str) -> Tensor:
+    return torch.stack([getattr(step, name) for step in column])

@@ -7,17 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from crg_kernels import gating
 from crg_kernels.config import CRGConfig
-from crg_kernels.decoding.measure import measure
+from crg_kernels.decoding.effects import measure
 from crg_kernels.errors import InputError, NumericalError
-from crg_kernels.hf.direct import decoding
 from crg_kernels.models.anatomy import Anatomy
-from crg_kernels.models.prompt import PER_TOKEN
+from crg_kernels.models.prompt import prompt_of, with_positions, with_text
 from crg_kernels.ops.contract import visual_sources
-from crg_kernels.runtime.engine import engine_of
-from crg_kernels.runtime.fused import FusedDecoder
-from crg_kernels.runtime.interface import Decoder, Needs
+from crg_kernels.runtime.engine import open_decoder
+from crg_kernels.runtime.interface import Decoder, Needs, Probe
 
 ROWS = 64  # In one sweep.
 _CANDIDATES = 5
@@ -26,7 +23,7 @@ _CANDIDATES = 5
 class Forced(NamedTuple):
     """Each has an entry for every position, and is on the CPU."""
 
-    effects: Tensor  # [layer, head, 2], in every attention layer.
+    effects: Tensor  # [layer, head, 2]
     shares: Tensor  # [scored layer, head]
     chance: Tensor  # The token's probability.
     best_chances: Tensor  # Those of the likeliest tokens,
@@ -54,69 +51,65 @@ def force(
         raise InputError("The inputs must be what the processor returned for a single prompt.")
     if not len(answer):
         raise InputError("The answer is empty.")
-    tokens, layers = ids.new_tensor(answer), layers or anatomy.scored_layers
-    scored, keys, parts = slice(-len(anatomy.scored_layers), None), int(anatomy.is_visual(ids).sum()), []
-    for decoder, steps, logits in _sweeps(
-        anatomy, config, inputs, tokens, positions or range(len(answer)), layers
-    ):
-        chosen = tokens[steps, None]
-        directions, factor = (x[:, 0] for x in measure(decoder, list(logits), list(chosen)))
-        if not directions.isfinite().all():
-            raise NumericalError("The model gave non-finite route effects. Load it in bfloat16 or float32.")
-        masses = sources = directions.new_empty((len(steps), 0))
-        if attention:
-            pairs = [_sources(*layer, keys) for layer in decoder.attention()]
-            masses, sources = (
-                torch.stack([x for x, _ in pairs], 1),
-                torch.stack([x for _, x in pairs[scored]]).sum(0),
-            )
-            sources = sources.to(factor.device) * factor[:, 0, 0]
-        chance = logits[:, 0].softmax(-1).gather(1, chosen)[:, 0]
-        shares = gating.visual_shares(directions[:, scored])
-        parts.append((directions * factor, shares, chance, *candidates(logits[:, 0]), masses, sources))
-    return Forced._make(torch.cat(x).cpu() for x in zip(*parts, strict=True))
+    scored = slice(-len(anatomy.scored_layers), None)
+    visual_keys = int(anatomy.is_visual(ids).sum())
+    needs = Needs(layers or anatomy.scored_layers, config.backend, config.decoder, pending=ROWS)
+    parts = []
+    with open_decoder(anatomy, needs) as decoder:
+        for steps, logits in _sweeps(decoder, anatomy, inputs, answer, positions or range(len(answer))):
+            tokens = [answer[step] for step in steps]
+            measured = measure(decoder, logits, [(token,) for token in tokens])
+            if not measured.direction.isfinite().all():
+                raise NumericalError(
+                    "The model gave non-finite route effects. Load it in bfloat16 or float32."
+                )
+            masses = sources = logits.new_empty((len(steps), 0))
+            if attention:
+                masses, sources = _attention_on_image(decoder, visual_keys)
+                sources = sources[:, scored].sum(1) * measured.factor.cpu()[:, 0, 0]
+            chance = logits.softmax(-1)[range(len(tokens)), tokens]
+            shares = measured.visual_shares(scored)
+            parts.append(Forced(measured.effects, shares, chance, *candidates(logits), masses, sources))
+            decoder.clear_pending()
+    return Forced._make(torch.cat(field).cpu() for field in zip(*parts, strict=True))
 
 
-def _sources(inputs: Any, gradient: Tensor, keys: int) -> tuple[Tensor, Tensor]:
-    with torch.no_grad():
+def _attention_on_image(decoder: Decoder, visual_keys: int) -> tuple[Tensor, Tensor]:
+    """VAR [pending, layer, head], and each visual key's effect [pending, layer, key]."""
+    masses, sources = [], []
+    for inputs, gradient in decoder.attention():
         mass, effects = visual_sources(inputs, gradient)
-    seen = effects[0].sum(1)[:, inputs.kinds[0] > 0].cpu()
-    return mass[0].cpu(), F.pad(seen, (keys - seen.shape[1], 0))  # A sliding layer has lost the first keys.
+        seen = effects[0].sum(1)[:, inputs.kinds[0] > 0].cpu()
+        masses.append(mass[0].cpu())
+        sources.append(F.pad(seen, (visual_keys - seen.shape[1], 0)))  # A sliding layer has lost the first.
+    return torch.stack(masses, 1), torch.stack(sources, 1)
 
 
 def _sweeps(
+    decoder: Decoder,
     anatomy: Anatomy,
-    config: CRGConfig,
     inputs: Mapping[str, Any],
-    tokens: Tensor,
-    positions: Sequence[int],
-    layers: tuple[int, ...],
-) -> Iterator[tuple[Decoder, list[int], Tensor]]:
-    """The decoder with some of the positions pending, which those are, and their logits [n, 1, V].
-
-    The fused decoder takes many positions in a sweep, and the general one takes one.
-    """
-    length = positions[-1] + 1
+    answer: Sequence[int],
+    wanted: Sequence[int],
+) -> Iterator[tuple[Sequence[int], Tensor]]:
+    """Leaves some of the wanted steps pending at a time, and yields those steps and their logits."""
+    ids, before_last = inputs["input_ids"], list(answer[: wanted[-1]])
+    start = ids.shape[1] - 1
+    probes = [Probe(0, start + step, token) for step, token in enumerate([int(ids[0, -1]), *before_last])]
     # An image token that the model wrote counts as text, which a prefill cannot be told.
-    together = (
-        engine_of(anatomy.model).fused(anatomy, config) and not anatomy.is_visual(tokens[:length]).any()
-    )
-    if together:  # The prefill then puts every position's key and value in the cache.
-        ids = torch.cat([inputs["input_ids"], tokens[None, : length - 1]], 1)
-        inputs = {
-            name: F.pad(x, (0, length - 1), value=int(name == "attention_mask")) if name in PER_TOKEN else x
-            for name, x in inputs.items()
-            if name != "position_ids"
-        } | {"input_ids": ids}
-    needs = Needs(layers, config.backend, steps=1 if together else length, depth=ROWS if together else 1)
-    with decoding(anatomy, config, inputs, needs) as decoder:
-        if together and isinstance(decoder, FusedDecoder):
-            for start in range(0, len(positions), ROWS):
-                steps = list(positions[start : start + ROWS])
-                yield decoder, steps, decoder.revisit([step - length + 1 for step in steps])
-            return
-        for step in range(length):
-            logits = decoder.probe(tokens[step - 1 : step] if step else None)
-            if step in positions:
-                yield decoder, [step], logits[None]
-            decoder.accept(1)
+    if decoder.lockstep or anatomy.is_visual(ids.new_tensor(before_last)).any():
+        decoder.load(prompt_of(anatomy, inputs))
+        for step, probe in enumerate(probes):
+            logits = decoder.sweep([probe if step else probe._replace(token=None)])
+            decoder.keep([0], pending=[0] if step in wanted else [])
+            if step in wanted:
+                yield [step], logits
+        return
+    # Once a prefill has cached all their keys and values, any of the positions can share a sweep.
+    whole = with_text(with_positions(anatomy.model, inputs), [int(ids[0, -1]), *before_last], start)
+    decoder.load(prompt_of(anatomy, whole))
+    for first in range(0, len(wanted), ROWS):
+        steps = wanted[first : first + ROWS]
+        logits = decoder.sweep([probes[step] for step in steps])
+        decoder.keep(range(len(steps)), pending=range(len(steps)))
+        yield steps, logits

@@ -15,10 +15,12 @@ from crg_kernels.explain.layout import WHOLE, layout_of
 from crg_kernels.explain.scores import Calibrated
 from crg_kernels.explain.trace import Candidates, Trace
 from crg_kernels.explain.words import read_words
-from crg_kernels.hf.generate import GREEDY, Gating, gated_generate
-from crg_kernels.hf.switch import config_of
+from crg_kernels.hf.generate import Gating, gated_generate
+from crg_kernels.hf.options import GREEDY
+from crg_kernels.hf.switch import config_for
 from crg_kernels.inputs.chat import DEFAULT_PROMPT, Chat, require_processor
 from crg_kernels.inputs.images import as_shown, load_image
+from crg_kernels.methods.gating import conflicts
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.features import Features
 from crg_kernels.models.vocabulary import Vocabulary, answer_tokens
@@ -40,82 +42,83 @@ def inspect(
     calibration: Calibrated = None,
 ) -> Trace:
     """Trace the greedy answer under `config`, or the given `answer`. The model need not be enabled."""
-    anatomy, config = Anatomy(model), config or config_of(model) or CRGConfig()
+    anatomy, config = Anatomy(model), config_for(model, config)
     model, calibration = anatomy.model, Calibration.of(model, calibration)
     require_processor(processor)
-    chat = Chat(model, processor, one_tile)
     tokenizer = processor.tokenizer
-    photo, name = (
-        (as_shown(image), "") if isinstance(image, Image) else (load_image(Path(image)), Path(image).name)
-    )
+    photo = as_shown(image) if isinstance(image, Image) else load_image(Path(image))
     tokens = [] if answer is None else answer_tokens(processor, answer)
-    if not 0 < (length := max_new_tokens if answer is None else len(tokens)) <= MOST_TOKENS:
+    length = max_new_tokens if answer is None else len(tokens)
+    if not 0 < length <= MOST_TOKENS:
         raise InputError(f"A trace holds from 1 to {MOST_TOKENS} tokens, not {length}.")
-    inputs = chat.inputs([photo], prompt, length)
-    layers = tuple(anatomy.attention)
+    inputs = Chat(model, processor, one_tile).inputs([photo], prompt, length)
+    prompt_ids, layers = inputs["input_ids"][0], tuple(anatomy.attention)
     output = None
     with Features(anatomy).remembering():
         if answer is None:
             options = GREEDY | {"max_new_tokens": length, "output_routes": True, "output_logits": True}
-            gating = Gating(config, Vocabulary(config, model, processor), discards_cache=True)
-            output = gated_generate(model, gating, (), {**inputs, **options})
-            tokens = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
-        found = force(anatomy, config, inputs, tokens, attention=True, layers=layers)
+            output = gated_generate(
+                model, Gating(config, Vocabulary(model, processor)), (), {**inputs, **options}
+            )
+            tokens = output.sequences[0, len(prompt_ids) :].tolist()
+        forced = force(anatomy, config, inputs, tokens, attention=True, layers=layers)
 
     def named(chances: Tensor, best: Tensor) -> Candidates:
         return [
             (_piece(tokenizer, token), x) for token, x in zip(best.tolist(), chances.tolist(), strict=True)
         ]
 
-    visual, text = found.effects.unbind(-1)
-    span = [layers.index(layer) for layer in anatomy.gated_layers(config)]
-    gates, conflicts = torch.ones_like(visual), torch.zeros_like(visual, dtype=torch.uint8)
-    before = list(map(named, found.best_chances, found.best))
-    after, proposals, acted = list(before), tokens, [False] * len(tokens)
-    helps, hurts = visual[:, span], text[:, span]
-    if output is not None:
-        routes = output.routes
-        helps, hurts, gates[:, span] = (
-            x[0].cpu().to(gates) for x in (routes.visual, routes.text, routes.gates)
-        )
-        proposals, acted = routes.proposals[0].tolist(), routes.acted[0].tolist()
-        for step in (step for step, yes in enumerate(acted) if yes):
-            after[step] = named(*candidates(output.logits[step][0]))
-    conflicts[:, span] = ((helps > 0) & (hurts < 0)).byte() + 2 * ((helps < 0) & (hurts > 0)).byte()
-
-    keys = int(anatomy.is_visual(inputs["input_ids"]).sum())
-    layout = layout_of(model.config.model_type, keys, inputs, processor, photo.size)
+    visual_keys = int(anatomy.is_visual(prompt_ids).sum())
+    layout = layout_of(model.config.model_type, visual_keys, inputs, processor, photo.size)
     photo.thumbnail((_PHOTO_SIDE, _PHOTO_SIDE))
-    return Trace(
-        model.name_or_path,
-        name,
-        photo,
-        prompt,
-        read_words(model, tokenizer, inputs["input_ids"][0], tokens, found.shares, calibration),
-        layers,
-        visual,
-        text,
-        found.attention,
-        gates,
-        conflicts,
-        layout and layout.spread(found.sources),
-        layout.box if layout else WHOLE,
-        [None if a == b else _piece(tokenizer, a) for a, b in zip(proposals, tokens, strict=True)],
-        before,
-        after,
-        [_action(config, yes, int((row < 1).sum())) for yes, row in zip(acted, gates, strict=True)],
+    visual, text = forced.effects.unbind(-1)
+    likeliest = list(map(named, forced.best_chances, forced.best))
+    trace = Trace(
+        model=model.name_or_path,
+        method=None if output is None else output.method,
+        name="" if isinstance(image, Image) else Path(image).name,
+        photo=photo,
+        prompt=prompt,
+        reading=read_words(model, tokenizer, prompt_ids, tokens, forced.shares, calibration),
+        layers=layers,
+        visual=visual,
+        text=text,
+        attention=forced.attention,
+        gates=torch.ones_like(text),
+        visual_gates=torch.ones_like(visual),
+        conflicts=torch.zeros_like(visual, dtype=torch.uint8),
+        sources=layout and layout.spread(forced.sources),
+        box=layout.box if layout else WHOLE,
+        replaced=[None] * len(tokens),
+        before=likeliest,
+        after=list(likeliest),
+        actions=["Nothing was gated here."] * len(tokens),
     )
+    gated = [layers.index(layer) for layer in config.method.layers_in(anatomy)]
+    if output is None:
+        trace.conflicts[:, gated] = _numbered_conflicts(visual[:, gated], text[:, gated])
+        return trace
+    routes = output.routes
+    trace.conflicts[:, gated] = _numbered_conflicts(routes.visual[0], routes.text[0])
+    trace.gates[:, gated] = routes.gates[0].to(text)
+    trace.visual_gates[:, gated] = routes.visual_gates[0].to(visual)
+    for step in routes.acted[0].nonzero()[:, 0].tolist():
+        proposal = int(routes.proposals[0, step])
+        trace.replaced[step] = None if proposal == tokens[step] else _piece(tokenizer, proposal)
+        trace.after[step] = named(*candidates(output.logits[step][0]))
+        visual_count, text_count = (int((x[step] != 1).sum()) for x in (trace.visual_gates, trace.gates))
+        trace.actions[step] = (
+            f"Here {output.method} gated {visual_count} visual and {text_count} text routes."
+        )
+    return trace
+
+
+def _numbered_conflicts(visual: Tensor, text: Tensor) -> Tensor:
+    in_a, in_b = conflicts(visual.cpu(), text.cpu())
+    return in_a.byte() + 2 * in_b.byte()
 
 
 def _piece(tokenizer: Any, token: int) -> str:
     """With its leading space, which SentencePiece drops at the start of a text."""
     text, spelling = tokenizer.decode([token]), tokenizer.convert_ids_to_tokens(token) or ""
     return " " + text if spelling.startswith("▁") and not text.startswith(" ") else text
-
-
-def _action(config: CRGConfig, acted: bool, heads: int) -> str:
-    if not acted:
-        return "Nothing was gated here."
-    if config.contrast:
-        return "Route contrast demoted the content words that owe little to the visual routes."
-    return f"The text route of {heads} heads was turned down, by their conflicts over the proposed token."

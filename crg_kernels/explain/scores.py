@@ -9,7 +9,7 @@ from crg_kernels.errors import InputError
 from crg_kernels.explain.calibration import Calibration
 from crg_kernels.explain.forcing import force
 from crg_kernels.explain.words import Reading, read_words
-from crg_kernels.hf.switch import config_of
+from crg_kernels.hf.switch import config_for
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.vocabulary import answer_tokens
 
@@ -45,6 +45,6 @@ def grounding(
     if not isinstance(text, str) or not text.strip():
         raise InputError(f"The answer to score must be some text, not {text!r:.40}.")
     calibration, tokens = Calibration.of(model, calibration), answer_tokens(processor, text)
-    found = force(Anatomy(model), config or config_of(model) or CRGConfig(), inputs, tokens)
+    found = force(Anatomy(model), config_for(model, config), inputs, tokens)
     tokenizer = getattr(processor, "tokenizer", processor)
     return read_words(model, tokenizer, inputs["input_ids"][0], tokens, found.shares, calibration)

@@ -15,16 +15,16 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from crg_kernels import gating
 from crg_kernels.errors import InputError
 from crg_kernels.explain import page
 from crg_kernels.explain.layout import Box
 from crg_kernels.explain.words import Reading
 from crg_kernels.extras import require_extra
 from crg_kernels.io.outputs import Format, is_stream, write_file
+from crg_kernels.methods.gating import vri
 
 FORMAT_VERSION = 1
-MAPS = ("visual", "text", "vri", "attention", "gates", "conflicts")
+MAPS = ("visual", "text", "vri", "attention", "gates", "conflicts", "visual_gates")
 Candidates = list[tuple[str, float]]
 
 
@@ -33,6 +33,7 @@ class Trace:
     """The maps are [token, layer, head], and the lists have an entry for each token."""
 
     model: str
+    method: str | None  # The one that gave the answer. None if the answer was supplied.
     name: str  # The photo's.
     photo: Image
     prompt: str
@@ -42,6 +43,7 @@ class Trace:
     text: Tensor  # Δtxt
     attention: Tensor  # VAR
     gates: Tensor  # g_txt
+    visual_gates: Tensor  # g_vis
     conflicts: Tensor  # 0, 1 for A or 2 for B, by the effects on the proposal, in the gated layers.
     sources: Tensor | None  # [token, row, column]: where in `box` of the photo the visual effect came from.
     box: Box
@@ -52,7 +54,7 @@ class Trace:
 
     @property
     def vri(self) -> Tensor:
-        return gating.vri(self.visual, self.text)
+        return vri(self.visual, self.text)
 
     def figure(self, token: int) -> Any:
         """One token's maps, as a matplotlib figure."""
@@ -77,7 +79,7 @@ class Trace:
 def _tensors(trace: Trace) -> bytes:
     tensors = {name: getattr(trace, name) for name in (*MAPS, "sources")}
     tensors["grounding"] = torch.tensor(trace.reading.grounding)
-    names = ("model", "name", "prompt", "layers", "box", "replaced", "before", "after", "actions")
+    names = ("model", "method", "name", "prompt", "layers", "box", "replaced", "before", "after", "actions")
     about = json.dumps({name: getattr(trace, name) for name in names} | trace.reading.scores())
     present = {name: x.contiguous() for name, x in tensors.items() if x is not None}
     return safetensors.torch.save(present, {"format_version": str(FORMAT_VERSION), "trace": about})
@@ -86,12 +88,12 @@ def _tensors(trace: Trace) -> bytes:
 def _table(trace: Trace) -> str:
     """A piece is written as a JSON string, which a spreadsheet takes for no formula."""
     table = csv.writer(file := io.StringIO())
-    table.writerow(["format_version", "token", "piece", "grounding", "layer", "head", *MAPS])
+    table.writerow(["format_version", "token", "piece", "grounding", "layer", "head", *MAPS, "method"])
     cells = product(enumerate(trace.reading.pieces), trace.layers, range(trace.visual.shape[2]))
     values = torch.stack([getattr(trace, name).float() for name in MAPS], -1).flatten(0, 2).tolist()
     for ((step, piece), layer, head), row in zip(cells, values, strict=True):
         grounding, *row = (f"{value:.6g}" for value in (trace.reading.grounding[step], *row))
-        table.writerow([FORMAT_VERSION, step, json.dumps(piece), grounding, layer, head, *row])
+        table.writerow([FORMAT_VERSION, step, json.dumps(piece), grounding, layer, head, *row, trace.method])
     return file.getvalue()
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from crg_kernels.errors import InputError
 from crg_kernels.explain.calibration import UNCALIBRATED, Calibration, embedded, risk
-from crg_kernels.models.vocabulary import FUNCTION_WORDS
+from crg_kernels.models.vocabulary import is_new_content_word
 
 MARK = "(?)"
 _WORD = re.compile(r"[^\W\d_]+(?:['’][^\W\d_]+)?")
@@ -86,7 +86,7 @@ def find_words(prompt: str, pieces: Sequence[str]) -> Iterator[Word]:
     for match in _WORD.finditer("".join(pieces)):
         first, last = bisect_right(ends, match.start()), bisect_right(ends, match.end() - 1)
         stem, *_ = forms = _forms(match[0])
-        new = stem not in used and stem not in FUNCTION_WORDS and not re.search("n['’]t$", match[0])
+        new = is_new_content_word(stem, used) and not re.search("n['’]t$", match[0])
         used.update(forms)
         yield Word(match[0], match.start(), (first, last + 1), new)
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from crg_kernels import gating
 from crg_kernels.config import CRGConfig
-from crg_kernels.hf.generate import GREEDY, Gating, gated_generate
-from crg_kernels.hf.switch import config_of
+from crg_kernels.hf.generate import Gating, gated_generate
+from crg_kernels.hf.options import GREEDY
+from crg_kernels.hf.switch import config_for
+from crg_kernels.methods.gating import RouteGating, vri
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.vocabulary import Vocabulary
 
@@ -26,7 +27,7 @@ class Effects:
 
     @property
     def vri(self) -> Tensor:
-        return gating.vri(self.visual, self.text)
+        return vri(self.visual, self.text)
 
 
 def effects(model: Any, *, config: CRGConfig | None = None, processor: Any = None, **inputs: Any) -> Effects:
@@ -35,10 +36,12 @@ def effects(model: Any, *, config: CRGConfig | None = None, processor: Any = Non
     The objective, backend and decoder come from `config`, or else from `enable` if the model is enabled.
     """
     anatomy = Anatomy(model)
-    config = (config or config_of(model) or CRGConfig()).replace(
-        layers=(0, len(anatomy.layers) - 1), max_heads=0
+    config = config_for(model, config)
+    layers = (0, len(anatomy.layers) - 1)
+    observer = RouteGating(layers=layers, max_heads=0, objective=config.objective or "token")
+    plain = Gating(
+        config.with_method(observer), Vocabulary(anatomy.model, processor), ignores_processors=True
     )
-    plain = Gating(config, Vocabulary(config, anatomy.model, processor), plain=True)
     inputs.pop("return_dict", None)
     routes = gated_generate(anatomy.model, plain, (), inputs | _ONE_GREEDY_STEP).routes
     return Effects(routes.layers, routes.visual[:, 0], routes.text[:, 0], routes.proposals[:, 0])

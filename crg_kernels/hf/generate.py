@@ -1,46 +1,32 @@
 """A model's gated `generate`: transformers prepares the call, and our loop decodes."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
-from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
-from transformers.generation import GenerationMode
+from transformers import GenerationMixin, LogitsProcessorList
 
 from crg_kernels import meter, ops
 from crg_kernels.config import CRGConfig
-from crg_kernels.decoding.layers import Layers
-from crg_kernels.decoding.lookahead import Lookahead
-from crg_kernels.decoding.loop import Loop
-from crg_kernels.decoding.rule import Rule
+from crg_kernels.decoding.call import Call
+from crg_kernels.decoding.loop import open_loop
+from crg_kernels.decoding.plan import Plan
 from crg_kernels.decoding.transcript import Transcript
-from crg_kernels.decoding.variant import Variant
 from crg_kernels.errors import InputError, UnsupportedError
+from crg_kernels.hf.options import refuse_other_modes, with_stop_strings_as_criterion
 from crg_kernels.models.anatomy import Anatomy
-from crg_kernels.models.caches import passed_cache, require_room
+from crg_kernels.models.caches import CACHE_KEY, passed_cache, require_room
+from crg_kernels.models.history import recall_second_cache
 from crg_kernels.models.mrope import later_turn_positions
-from crg_kernels.models.prompt import Prompt
+from crg_kernels.models.prompt import PER_TOKEN, Prompt, prompt_of
 from crg_kernels.models.vocabulary import Vocabulary
 from crg_kernels.runtime import routing
-from crg_kernels.runtime.engine import engine_of
-from crg_kernels.runtime.interface import Needs
 
 _POSITIONAL = [
     name for name in inspect.signature(GenerationMixin.generate).parameters if name not in ("self", "kwargs")
 ]
-_REFUSED_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
-_REFUSED_OPTIONS = ("output_attentions", "output_hidden_states", "prefill_chunk_size", "token_healing")
-_REFUSED_CACHES = ("paged", "quantized", "offloaded")
-
-# These override whatever the checkpoint's generation config asks for.
-GREEDY = {
-    "max_length": None,
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "stop_strings": None,
-    "return_dict_in_generate": True,
-}
 
 
 class Gating(NamedTuple):
@@ -48,9 +34,7 @@ class Gating(NamedTuple):
 
     config: CRGConfig
     vocabulary: Vocabulary
-    plain: bool = False  # Whether to ignore the logits processors, such as a checkpoint's repetition penalty.
-    variant: Variant = Variant()
-    discards_cache: bool = False  # Whether nobody will read the cache afterwards.
+    ignores_processors: bool = False  # Such as a checkpoint's repetition penalty.
 
 
 def gated_generate(
@@ -59,17 +43,17 @@ def gated_generate(
     """`model.generate(*args, **kwargs)`, gated. `generate` is the one to wrap, if not that of its class."""
     kwargs = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
     anatomy = Anatomy(model)
-    request = _Request(anatomy, gating, kwargs)
-    if (
-        kwargs.get("position_ids") is None
-        and (positions := later_turn_positions(anatomy, kwargs)) is not None
-    ):
-        kwargs["position_ids"] = positions
-    generate = generate or type(model).generate.__get__(model)
-    # The handler keeps this call's prefill from counting as an ungated run.
-    with routing.swapped(anatomy), routing.handling(anatomy, routing.Handler()):
-        result = generate(**kwargs | {"custom_generate": request.decode})
-    if not request.decoded:
+    anatomy.require_unsharded()
+    if (handler := routing.handler_of(anatomy.model)) is not None and handler.sets_gates:
+        raise UnsupportedError(
+            "In crg.gated, a gated generate or crg.effects would set gates too. Use one or the other."
+        )
+    decoding = _Decoding(anatomy, gating, kwargs)
+    if kwargs.get("position_ids") is None:
+        positions = later_turn_positions(anatomy, kwargs)
+        kwargs |= {} if positions is None else {"position_ids": positions}
+    result = _prepare(model, generate or type(model).generate.__get__(model), kwargs, decoding.decode)
+    if not decoding.has_run:
         raise UnsupportedError(
             f"{anatomy.name} has a generate of its own, which ran without CRG. "
             "Load the model without its custom generate."
@@ -77,43 +61,39 @@ def gated_generate(
     return result
 
 
+def prepare_call(model: Any, ids: Tensor, options: dict[str, Any]) -> Call:
+    """What `generate` makes of these options for a prompt, without decoding anything."""
+
+    def note(
+        model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **rest: Any
+    ) -> Call:
+        return Call(input_ids, logits_processor, stopping_criteria, rest["generation_config"])
+
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return _prepare(model, GenerationMixin.generate.__get__(model), inputs | options, note)
+
+
 def is_gated(kwargs: dict[str, Any]) -> bool:
     """Whether these arguments come from `gated_generate`."""
-    return isinstance(getattr(kwargs.get("custom_generate"), "__self__", None), _Request)
+    return isinstance(getattr(kwargs.get("custom_generate"), "__self__", None), _Decoding)
 
 
-class _Request:
-    """Checks a call's arguments, and takes from them what `generate` would not pass on to a custom loop."""
+def _prepare(model: Any, generate: Any, kwargs: dict[str, Any], loop: Callable[..., Any]) -> Any:
+    """Have `generate` prepare a call that we can decode, and hand it to `loop`."""
+    settings = {name: value for name, value in kwargs.items() if name not in _POSITIONAL}
+    options, _ = model._prepare_generation_config(kwargs.get("generation_config"), **settings)
+    refuse_other_modes(options, kwargs)
+    return generate(**with_stop_strings_as_criterion(options, kwargs) | {"custom_generate": loop})
+
+
+class _Decoding:
+    """Takes from a call's arguments what `generate` would reject, or not pass on to a custom loop."""
 
     def __init__(self, anatomy: Anatomy, gating: Gating, kwargs: dict[str, Any]) -> None:
-        self._config, self._vocabulary, self._plain, self._variant, self._discards_cache = gating
-        self.anatomy = anatomy
-        self.decoded = False
+        self._anatomy, self._gating, self._arguments = anatomy, gating, kwargs
         self._visual_mask = kwargs.pop("visual_mask", None)
-        self._routes = bool(kwargs.pop("output_routes", False))
-        self._streamer, self._user_cache = kwargs.get("streamer"), passed_cache(kwargs) is not None
-        if (handler := routing.handler_of(anatomy.model)) is not None and handler.sets_gates:
-            raise UnsupportedError(
-                "In crg.gated, a gated generate or crg.effects would set gates too. Use one or the other."
-            )
-        settings = {name: value for name, value in kwargs.items() if name not in _POSITIONAL}
-        options, _ = anatomy.model._prepare_generation_config(kwargs.get("generation_config"), **settings)
-        _refuse_other_modes(options, kwargs)
-        if self._routes and not options.return_dict_in_generate:
-            raise InputError("output_routes=True needs return_dict_in_generate=True.")
-        if options.stop_strings is not None:
-            if (tokenizer := kwargs.get("tokenizer")) is None:
-                raise InputError(
-                    "stop_strings needs the tokenizer: pass tokenizer=processor.tokenizer to generate."
-                )
-            tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # Servers pass a processor.
-            strings = StopStringCriteria(tokenizer, options.stop_strings)
-            kwargs["stopping_criteria"] = StoppingCriteriaList(
-                [strings, *(kwargs.get("stopping_criteria") or ())]
-            )
-            kwargs["stop_strings"] = None
-        self._engine = engine_of(anatomy.model)
-        self._pool = self._engine.fused(self.anatomy, self._config)
+        self._keeps_routes = bool(kwargs.pop("output_routes", False))
+        self.has_run = False
 
     def decode(
         self,
@@ -125,62 +105,58 @@ class _Request:
         **model_kwargs: Any,
     ) -> Any:
         """transformers passes on only the arguments that its own loop takes, under these names."""
-        self.decoded, config = True, self._config
+        self.has_run = True
+        if self._gating.ignores_processors:
+            logits_processor = LogitsProcessorList()
+        callers_processors = self._arguments.get("logits_processor") or ()
+        call = Call(input_ids, logits_processor, stopping_criteria, generation_config, callers_processors)
+        if self._keeps_routes and not call.as_dict:
+            raise InputError("output_routes=True needs return_dict_in_generate=True.")
         mask_length = getattr(generation_config, "_mask_length", None)  # It drops a mask of ones.
-        prompt = Prompt(self.anatomy, input_ids, model_kwargs, self._visual_mask, mask_length)
-        transcript = Transcript(input_ids, stopping_criteria, generation_config, self._streamer, self._routes)
-        require_room(prompt.cache, prompt.length - 1 + transcript.limit)
-        sighted = (prompt.kinds == ops.VISUAL).any(1).tolist()
-        measures = self._routes or (config.intervenes and any(sighted))
-        layers = Layers.plan(self.anatomy, config, self._routes)
-        lookahead = Lookahead()
-        if self._pool is not None:
-            lookahead = Lookahead.plan(config, len(sighted), self._pool.stack.device.type, self._routes)
-        keeps_cache = self._user_cache or (transcript.as_dict and generation_config.use_cache)
-        keeps_cache = keeps_cache and not self._discards_cache
-        needs = Needs(
-            layers.measured,
-            config.backend,
-            measures,
-            transcript.limit,
-            keeps_cache,
-            lookahead.depth,
-            lookahead.carry,
-            self._variant.attend,
+        prompt = Prompt(self._anatomy, input_ids, model_kwargs, self._visual_mask, mask_length)
+        require_room(prompt.cache, prompt.length - 1 + call.limit)
+        keeps_cache = passed_cache(self._arguments) is not None or (
+            call.as_dict and generation_config.use_cache
         )
-        rule = Rule(
-            LogitsProcessorList() if self._plain else logits_processor, bool(generation_config.do_sample)
-        )
-        with self._engine.decoder(self.anatomy, self._pool, prompt, needs) as decoder, meter.phase("other"):
-            Loop(
-                decoder, transcript, rule, config, self._vocabulary, lookahead, sighted, layers, self._variant
-            ).run()
-        if keeps_cache:
-            prompt.remember()
-        return transcript.result(prompt.cache if keeps_cache else None, layers.measured[layers.gated])
+        return self._run(call, prompt, keeps_cache)
 
+    def _run(self, call: Call, prompt: Prompt, keeps_cache: bool) -> Any:
+        config, vocabulary, _ = self._gating
+        rows = [(call, row) for row in range(len(call.ids))]
+        plan = Plan(self._anatomy, config, vocabulary, len(rows), call.limit, self._keeps_routes)
+        if len(rows) > 1 and not call.rule.is_stateless:
+            plan.go_in_lockstep(call.pad)
+        elif keeps_cache or call.outputs_scores or call.outputs_logits:  # These cover the padding too.
+            plan.padding = call.pad
+        second_prompt = self._second_prompt(prompt) if plan.second_needs else None
+        with open_loop(plan, call.pad) as loop:
+            sequences = loop.add(rows, prompt, second_prompt)
+            transcript = Transcript(sequences, plan, self._arguments.get("streamer"))
+            with meter.phase("other"):
+                while loop.running():
+                    loop.advance(on_tokens=transcript.update)
+            if keeps_cache:
+                answers = transcript.answers
+                length = prompt.length - 1 + answers.shape[1]
+                loop.decoder.export(prompt, length)
+                if loop.second_decoder and second_prompt:
+                    loop.second_decoder.export(second_prompt, length)
+                prompt.remember(answers, second_prompt and second_prompt.cache)
+        return (
+            transcript.output(prompt.cache if keeps_cache else None) if call.as_dict else transcript.sequences
+        )
 
-def _refuse_other_modes(options: Any, kwargs: dict[str, Any]) -> None:
-    refused = [name for name in _REFUSED_ARGUMENTS if kwargs.get(name) not in (None, False)]
-    refused += [name for name in _REFUSED_OPTIONS if getattr(options, name, None)]
-    if any(kind in (options.cache_implementation or "") for kind in _REFUSED_CACHES):
-        refused.append(f"cache_implementation={options.cache_implementation!r}")
-    if (mode := options.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
-        causes = (
-            "force_words_ids",
-            "constraints",
-            "penalty_alpha",
-            "dola_layers",
-            "prompt_lookup_num_tokens",
-        )
-        cause = (
-            "num_beams"
-            if options.num_beams > 1
-            else next((x for x in causes if getattr(options, x, None)), "")
-        )
-        refused.append(mode.value.replace("_", " ") + (f" ({cause})" if cause else ""))
-    if refused:
-        raise UnsupportedError(
-            f"CRG gates greedy and sampled decoding, and does not support {' or '.join(refused)}. "
-            "Leave that out of the call and the generation config, or call crg.disable(model) first."
-        )
+    def _second_prompt(self, prompt: Prompt) -> Prompt:
+        """It starts from the call's own arguments, as `generate` may already have encoded the images."""
+        model = self._anatomy.model
+        given = {name: x for name, x in self._arguments.items() if isinstance(x, Tensor)}
+        ids = given.get("inputs", given.pop("input_ids", None))
+        given = {name: x for name, x in given.items() if name not in _POSITIONAL and "token_id" not in name}
+        copies = len(prompt.kinds) // len(given["inputs_embeds"] if ids is None else ids)
+        _, inputs = model._expand_inputs_for_generation(expand_size=copies, input_ids=ids, **given)
+        inputs |= {name: prompt.kwargs[name] for name in PER_TOKEN if prompt.kwargs.get(name) is not None}
+        inputs |= {"input_ids": prompt.ids, "attention_mask": (prompt.kinds != ops.PADDING).long()}
+        visual = prompt.kinds == ops.VISUAL
+        second = self._gating.config.method.second_prompt(inputs, visual)
+        cache = recall_second_cache(prompt.cache) if prompt.past else None
+        return prompt_of(self._anatomy, {**second, "visual_mask": visual, CACHE_KEY: cache})

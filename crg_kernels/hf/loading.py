@@ -7,33 +7,13 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AutoModelForImageTextToText, GenerationMixin
+from transformers import AutoModelForImageTextToText
 
 from crg_kernels.errors import InputError
+from crg_kernels.hf.generate import prepare_call
+from crg_kernels.hf.options import GREEDY, OVERRIDDEN_OPTIONS
 from crg_kernels.inputs.chat import MATCH_THE_PROCESSOR
 
-# The commands choose how to decode and what to return. A checkpoint keeps its stop tokens and penalties.
-_OVERRIDDEN_OPTIONS = (
-    "assistant_early_exit",
-    "cache_config",
-    "cache_implementation",
-    "constraints",
-    "dola_layers",
-    "force_words_ids",
-    "max_time",
-    "num_beam_groups",
-    "num_beams",
-    "num_return_sequences",
-    "output_attentions",
-    "output_hidden_states",
-    "penalty_alpha",
-    "prefill_chunk_size",
-    "prompt_lookup_num_tokens",
-    "stop_strings",
-    "token_healing",
-    "use_cache",
-)
 _FEATURE_PLACERS = ("get_placeholder_mask", "inputs_merger")  # They match image features with image tokens.
 
 
@@ -62,7 +42,7 @@ def load_network(name: str, config: Any, dtype: str, device: torch.device) -> An
         )
     if not quantised:
         network.to(device)
-    for option in _OVERRIDDEN_OPTIONS:
+    for option in (*OVERRIDDEN_OPTIONS, "num_beams", "num_return_sequences", "use_cache"):
         setattr(network.generation_config, option, None)
     _check_generation_config(name, network)
     _explain_mismatches(network)
@@ -71,15 +51,10 @@ def load_network(name: str, config: Any, dtype: str, device: torch.device) -> An
 
 def _check_generation_config(name: str, network: Any) -> None:
     """transformers checks most values as it prepares a call. This prepares one, and decodes nothing."""
-
-    def decode(model: Any, input_ids: Tensor, **_: Any) -> Tensor:
-        return input_ids
-
     ids = torch.zeros(1, 1, dtype=torch.long, device=network.device)
-    options = {"do_sample": False, "max_length": None, "max_new_tokens": 1, "custom_generate": decode}
     try:
         with warnings.catch_warnings(action="ignore"):  # They would be about this call's lengths.
-            GenerationMixin.generate(network, ids, attention_mask=torch.ones_like(ids), **options)
+            prepare_call(network, ids, GREEDY | {"max_new_tokens": 1})
     except (ValueError, TypeError, IndexError) as error:
         raise InputError(
             f"transformers rejects the generation config of {name}: {str(error).rstrip('.')}. "

@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 from crg_kernels.config import CRGConfig
+from crg_kernels.decoding.plan import Plan
 from crg_kernels.errors import InputError, UnsupportedError
 from crg_kernels.hf.generate import Gating, gated_generate, is_gated
 from crg_kernels.models.anatomy import Anatomy, unwrap
@@ -32,7 +33,7 @@ class Enabled:
 
 
 def enable(model: Any, processor: Any = None, config: CRGConfig | None = None, **settings: Any) -> Enabled:
-    """Gate this model instance's `generate`, with the fields of `CRGConfig` as `settings`.
+    """Gate this model instance's `generate`, with `method=` and its settings, or a `CRGConfig`.
 
     Calling it again replaces the settings. If it raises, the model is as it was.
     """
@@ -45,10 +46,12 @@ def enable(model: Any, processor: Any = None, config: CRGConfig | None = None, *
     config = (config or CRGConfig()).replace(**settings)
     anatomy = Anatomy(model)
     model = anatomy.model
-    anatomy.gated_layers(config)
-    gating, before = Gating(config, Vocabulary(config, model, processor)), vars(model).get(_ATTRIBUTE)
-    engine.engine_of(model).fused(anatomy, config)
-    _install(model, gating)
+    vocabulary = Vocabulary(model, processor)
+    needs = Plan(anatomy, config, vocabulary).needs
+    config.method.prepare(vocabulary)
+    engine.engine_of(model).choose(anatomy, needs)
+    before = vars(model).get(_ATTRIBUTE)
+    _install(model, Gating(config, vocabulary))
     return Enabled(model, config, before)
 
 
@@ -72,6 +75,11 @@ def config_of(model: Any) -> CRGConfig | None:
     return gating and gating.config
 
 
+def config_for(model: Any, given: CRGConfig | None) -> CRGConfig:
+    """The one given, or else the one in force, or else the default."""
+    return given or config_of(model) or CRGConfig()
+
+
 def custom_generate(**settings: Any) -> Callable[..., Any]:
     """A `generate` for a model folder's custom_generate/generate.py, which servers load with the model."""
     config = CRGConfig().replace(**settings)
@@ -79,7 +87,7 @@ def custom_generate(**settings: Any) -> Callable[..., Any]:
     def generate(*args: Any, model: Any = None, **kwargs: Any) -> Any:
         if model is None:
             raise InputError("crg.custom_generate is for a model folder. On a loaded model, call crg.enable.")
-        return gated_generate(model, Gating(config, Vocabulary(config, model)), args, kwargs)
+        return gated_generate(model, Gating(config, Vocabulary(model)), args, kwargs)
 
     return generate
 

@@ -7,16 +7,17 @@ from crg_kernels.errors import InputError
 from crg_kernels.io.records import read_values
 
 
-def require_version(value: Any, where: object, version: int) -> dict[str, Any]:
+def require_version(value: Any, where: object, *versions: int) -> dict[str, Any]:
     found = value.get("format_version") if isinstance(value, dict) else None
-    if found != version:
+    if found not in versions:
         cause = "it has no format_version" if found is None else f"its format_version is {found!r}"
-        raise InputError(f"Cannot read {where}: {cause}, and this release reads version {version}.")
+        readable = " or ".join(map(str, versions))
+        raise InputError(f"Cannot read {where}: {cause}, and this release reads version {readable}.")
     return value
 
 
-def read_stored(path: Path, version: int) -> dict[str, Any]:
+def read_stored(path: Path, *versions: int) -> dict[str, Any]:
     (value, _), *more = read_values(path)
     if more:
         raise InputError(f"{more[0][1]}: the file should hold one JSON object, and a second starts here.")
-    return require_version(value, path, version)
+    return require_version(value, path, *versions)

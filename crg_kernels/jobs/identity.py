@@ -19,7 +19,7 @@ from typing import Any
 from transformers.utils import CONFIG_NAME, cached_file
 
 from crg_kernels.jobs.journal import Record
-from crg_kernels.jobs.method import Request
+from crg_kernels.jobs.requests import Request
 
 _DIGITS = 32
 # What transformers reads of a model's folder. A README or a job's results may lie there too.

@@ -1,25 +1,31 @@
-"""Answers many requests by many methods, in batches, doing the work on each image once."""
+"""Answers many requests by many methods, doing the work on each image once."""
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from PIL.Image import Image
 
+from crg_kernels.config import CRGConfig
 from crg_kernels.errors import InputError, NumericalError
+from crg_kernels.hf.generate import prepare_call
+from crg_kernels.hf.options import GREEDY
 from crg_kernels.inputs.images import load_image
 from crg_kernels.io.outputs import WriteError
-from crg_kernels.jobs.answers import Answerer, Describe
+from crg_kernels.jobs.driver import Driver, Outcome, Task, answer_of
 from crg_kernels.jobs.journal import Record
-from crg_kernels.jobs.method import Method, Request, RequestId
+from crg_kernels.jobs.requests import Request, RequestId
+from crg_kernels.methods import Method
 from crg_kernels.models.prefill import Prefilled, Prefiller
 
 T = TypeVar("T")
+Describe = Callable[[Any], Record]  # More fields for a record, from an output with routes.
+_Prefills = dict[str, Prefilled]  # One request's: its own under "", and each second prompt by its method.
 _MOST_PROMPTS = 32  # Prefilled at once for one image.
-_Key = tuple[str, tuple[Path, ...], str]  # The rival's name or "", the images and the prompt.
+_SHARED_BYTES = 2**31  # For the prefills that wait while several methods take turns on them.
+_LOWEST_SCORE = -1e4  # Stands in for the -inf of a token that a method rules out.
 
 
 class Job:
@@ -28,85 +34,109 @@ class Job:
     def __init__(
         self, prefiller: Prefiller, batch_size: int, describe: Describe | None = None, spare_bytes: int = 0
     ) -> None:
-        self.prefiller, self._answerer = prefiller, Answerer(prefiller, describe)
-        self._batch_size = batch_size if prefiller.batches else 1
-        self._kept_bytes, self._spare_bytes = 0, spare_bytes
-        self._kept: dict[_Key, Prefilled] = {}
+        self._prefiller, self._describe = prefiller, describe
+        self._driver = Driver(prefiller, batch_size, keeps_routes=describe is not None)
+        self._spare_bytes = spare_bytes
+        self._kept: dict[tuple[str, tuple[Path, ...], str], Prefilled] = {}
 
     def run(
         self,
         requests: Iterable[Request],
-        methods: Mapping[str, Method],
+        configs: Mapping[str, CRGConfig],
+        save: Callable[[list[Record]], object],
         done: Collection[tuple[RequestId, str]] = (),
-    ) -> Iterator[list[Record]]:
-        """A record for each request and method, a batch at a time, but for the (id, method) pairs `done`."""
-        waiting: list[Request] = []
-        ready: dict[_Key, Prefilled] = {}
+    ) -> None:
+        """`save` gets a record for each request and label in `configs`, but for (id, label) in `done`."""
+        labels = {x: [label for label in configs if (x.id, label) not in done] for x in requests}
 
-        def wanted(request: Request) -> list[str]:
-            return [name for name in methods if (request.id, name) not in done]
+        def finish(ended: Iterable[tuple[tuple[Request, str], Outcome | InputError]]) -> None:
+            save([self._record(request, label, outcome) for (request, label), outcome in ended])
 
-        def answer(batch: list[Request]) -> Iterator[list[Record]]:
-            for name, method in methods.items():
-                pending = (request for request in batch if name in wanted(request))
-                for alike in grouped(pending, lambda request: (request.question, request.max_new_tokens)):
-                    yield self._answer(name, method, alike, ready)
+        def prefilled() -> Iterator[tuple[Request, _Prefills]]:
+            for same_images in grouped(filter(labels.get, labels), lambda request: request.images):
+                self._prefiller.features.forget()
+                for start in range(0, len(same_images), _MOST_PROMPTS):
+                    some = same_images[start : start + _MOST_PROMPTS]
+                    methods = [configs[label].method for request in some for label in labels[request]]
+                    for request, result in self._prefill(some, methods):
+                        if isinstance(result, InputError):
+                            finish([((request, label), result) for label in labels[request]])
+                        else:
+                            yield request, result
 
-        for same_images in grouped(filter(wanted, requests), lambda request: request.images):
-            self.prefiller.features.forget()
-            for part in pieces(same_images, _MOST_PROMPTS):
-                needed = {name for request in part for name in wanted(request)}
-                failures = self._prefill(part, [methods[name] for name in needed], ready)
-                waiting += [request for request in part if request not in failures]
-                if failures:
-                    yield [
-                        _record(x, name) | {"error": why} for x, why in failures.items() for name in wanted(x)
-                    ]
-                while len(waiting) >= self._batch_size:
-                    yield from answer(waiting[: self._batch_size])
-                    del waiting[: self._batch_size]
-                still = {(request.images, request.prompt) for request in waiting}
-                ready = {key: value for key, value in ready.items() if key[1:] in still}
-        yield from answer(waiting)
+        for window in [prefilled()] if len(configs) == 1 else self._windows(prefilled()):
+            for label, config in configs.items():
+                wanted = ((request, prefills) for request, prefills in window if label in labels[request])
+                tasks = (self._task(request, label, config.method, prefills) for request, prefills in wanted)
+                self._driver.run(config, tasks, finish)
+
+    def _windows(
+        self, prefilled: Iterable[tuple[Request, _Prefills]]
+    ) -> Iterator[list[tuple[Request, _Prefills]]]:
+        """From one batch to four, as memory allows."""
+        window, size = [], 0
+        for request, prefills in prefilled:
+            window.append((request, prefills))
+            size += sum(prefill.size for prefill in prefills.values())
+            batches = len(window) / self._driver.batch_size
+            if batches >= 4 or (batches >= 1 and size > _SHARED_BYTES):
+                yield window
+                window, size = [], 0
+        yield window
 
     def _prefill(
-        self, requests: list[Request], methods: list[Method], ready: dict[_Key, Prefilled]
-    ) -> dict[Request, str]:
-        """Prefill requests about the same images into `ready`. Returns those that fail, with the reasons."""
-        paths, prompts = requests[0].images, list(dict.fromkeys(request.prompt for request in requests))
-        ways: dict[str, Callable[..., list[Prefilled]]] = {"": self.prefiller.prefill}
-        ways |= {x.rival: partial(x.prefill_rival, self.prefiller) for x in methods if x.rival}
-        longest = max(request.max_new_tokens for request in requests)
+        self, requests: list[Request], methods: list[Method]
+    ) -> list[tuple[Request, _Prefills | InputError]]:
+        """For requests about the same images."""
+        changes = {repr(x): x.second_prompt for x in methods if x.overrides("second_prompt")}
         try:
-            for rival, prefill in ways.items():
-                keys = [(rival, paths, prompt) for prompt in prompts]
-                if all(key in self._kept for key in keys):
-                    ready |= {key: self._kept[key] for key in keys}
-                    continue
-                fresh = dict(zip(keys, prefill(list(map(_load_photo, paths)), prompts, longest), strict=True))
-                ready |= fresh
-                if (size := self._kept_bytes + sum(x.size for x in fresh.values())) <= self._spare_bytes:
-                    self._kept |= fresh
-                    self._kept_bytes = size
+            prefills = {
+                name: self._prefill_as(name, x, requests) for name, x in {"": None, **changes}.items()
+            }
         except WriteError:
             raise
         except InputError as error:
             if len(requests) == 1:
-                return {requests[0]: str(error)}
-            return {x: why for one in requests for x, why in self._prefill([one], methods, ready).items()}
-        return {}
+                return [(requests[0], error)]
+            return [result for request in requests for result in self._prefill([request], methods)]
+        return [(x, {name: by_prompt[x.prompt] for name, by_prompt in prefills.items()}) for x in requests]
 
-    def _answer(
-        self, name: str, method: Method, requests: list[Request], ready: dict[_Key, Prefilled]
-    ) -> list[Record]:
-        own, rival = ([ready[kind, x.images, x.prompt] for x in requests] for kind in ("", method.rival))
-        try:
-            records = self._answerer.answer(method, requests, own, rival)
-        except NumericalError as error:
-            if len(requests) > 1:
-                return [record for one in requests for record in self._answer(name, method, [one], ready)]
-            records = [{"error": str(error)}]
-        return [_record(request, name) | record for request, record in zip(requests, records, strict=True)]
+    def _prefill_as(self, name: str, change: Any, requests: list[Request]) -> dict[str, Prefilled]:
+        paths = requests[0].images
+        keys = {request.prompt: (name, paths, request.prompt) for request in requests}
+        if all(key in self._kept for key in keys.values()):
+            return {prompt: self._kept[key] for prompt, key in keys.items()}
+        longest = max(request.max_new_tokens for request in requests)
+        fresh = self._prefiller.prefill([_load_photo(path) for path in paths], list(keys), longest, change)
+        if (size := sum(prefill.size for prefill in fresh)) <= self._spare_bytes:
+            self._kept.update(zip(keys.values(), fresh, strict=True))
+            self._spare_bytes -= size
+        return dict(zip(keys, fresh, strict=True))
+
+    def _task(self, request: Request, label: str, method: Method, prefills: _Prefills) -> Task:
+        options = GREEDY | {"max_new_tokens": request.max_new_tokens, "output_scores": request.question}
+        call = prepare_call(self._prefiller.anatomy.model, prefills[""].inputs["input_ids"], options)
+        call.request_id, call.is_question = request.id, request.question
+        return Task((request, label), call, prefills[""], prefills.get(repr(method)))
+
+    def _record(self, request: Request, label: str, outcome: Outcome | InputError) -> Record:
+        record = {"id": request.id, "method": label} | request.fields()
+        if isinstance(outcome, InputError | NumericalError):
+            return record | {"error": str(outcome)}
+        tokens = answer_of(outcome)
+        eos = self._prefiller.anatomy.model.generation_config.eos_token_id
+        record |= {
+            "text": self._prefiller.chat.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip(),
+            "tokens": len(tokens),
+            "changed": int((tokens != outcome.proposals).sum()),
+            "cut_off": int(tokens[-1]) not in (eos if isinstance(eos, list) else [eos]),
+        }
+        if self._describe:
+            record |= self._describe(outcome)
+        if request.question:
+            yes, no = outcome.scores[0][0, list(self._driver.vocabulary.yes_no())].clamp(min=_LOWEST_SCORE)
+            record["margin"] = float(yes - no)
+        return record
 
 
 def _load_photo(path: Path) -> Image:
@@ -120,17 +150,9 @@ def _load_photo(path: Path) -> Image:
     return load_image(path)
 
 
-def _record(request: Request, method: str) -> Record:
-    return {"id": request.id, "method": method} | request.fields()
-
-
 def grouped(values: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
     """In the order of each group's first member."""
     groups = defaultdict(list)
     for value in values:
         groups[key(value)].append(value)
     return list(groups.values())
-
-
-def pieces(values: Sequence[T], size: int) -> list[list[T]]:
-    return [list(values[start : start + size]) for start in range(0, len(values), size)]

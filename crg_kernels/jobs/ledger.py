@@ -15,7 +15,7 @@ from crg_kernels.io.stored import read_stored
 from crg_kernels.jobs import migration
 from crg_kernels.jobs.identity import changes, file_digest, fingerprint
 from crg_kernels.jobs.journal import FORMAT_VERSION, Journal, Record
-from crg_kernels.jobs.method import Request, RequestId
+from crg_kernels.jobs.requests import Request, RequestId
 
 # From a method's name, the ids of the requests that its settings were fitted on.
 FittedOn = Callable[[str], Collection[RequestId]]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from crg_kernels.jobs.identity import file_digest
 from crg_kernels.jobs.journal import Record
-from crg_kernels.jobs.method import Request
+from crg_kernels.jobs.requests import Request
 
 
 def still_answers(record: Record, request: Request, written_at: float) -> bool:

@@ -8,13 +8,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from crg_kernels.errors import CRGWarning, InputError
 from crg_kernels.io.outputs import real_path
 from crg_kernels.io.records import Row, canonical, read_rows
 from crg_kernels.jobs.folders import find_photos
-from crg_kernels.jobs.method import Request, RequestId
 
 # The names of each field. The first one that a row has is read.
 _ID = ("id", "question_id")
@@ -24,6 +23,21 @@ _LIMIT = ("max_new_tokens",)
 _FIELDS = (_ID, _IMAGES, _PROMPT, _LIMIT)
 _OTHER_TOOLS_PROMPTS = ("query", "instruction", "messages", "conversations")
 _SIMILAR = 0.82  # By difflib's ratio, "pormpt" then resembles "prompt", and "uid" does not resemble "id".
+
+
+RequestId = str | int | float
+
+
+class Request(NamedTuple):
+    id: RequestId
+    images: tuple[Path, ...]
+    prompt: str
+    max_new_tokens: int
+    question: bool = False  # Whether it asks for Yes or No.
+
+    def fields(self) -> dict[str, Any]:
+        """What each of its records says of it."""
+        return {"id": self.id, "images": [str(path) for path in self.images], "prompt": self.prompt}
 
 
 class _Entry(NamedTuple):

@@ -8,13 +8,14 @@ from torch import Tensor, distributed, nn
 from transformers import GenerationMixin
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
-from crg_kernels.config import CRGConfig
 from crg_kernels.errors import InputError, UnsupportedError
 from crg_kernels.models import four_bit
 
 # What the families call their parts.
 _ATTENTION_NAMES = ("self_attn", "attention")
 _FINAL_NORM_NAMES = ("norm", "embedding_norm", "final_layernorm")
+MROPE_DECODERS = ("Qwen2VLTextModel", "Qwen2_5_VLTextModel", "Qwen3VLTextModel")
+_LLAMA_SHAPED_DECODERS = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", *MROPE_DECODERS)
 
 
 def unwrap(model: Any) -> Any:
@@ -75,13 +76,23 @@ class Anatomy:
         upper = tuple(i for i in self.attention if 4 * i >= len(self.layers))
         self.scored_layers = upper or (max(self.attention),)  # Their heads give the grounding score.
 
-    def gated_layers(self, config: CRGConfig) -> tuple[int, ...]:
-        """The attention layers in the configured range."""
-        span = config.layer_range(self.model.config)
-        if layers := tuple(i for i in span if i in self.attention):
+    @property
+    def is_llama_shaped(self) -> bool:
+        kind = type(self.decoder)
+        return kind.__name__ in _LLAMA_SHAPED_DECODERS and kind.__module__.startswith("transformers.models.")
+
+    def attention_between(self, first: int, last: int) -> tuple[int, ...]:
+        """The attention layers in a range of decoder layers."""
+        count = self.model.config.get_text_config(decoder=True).num_hidden_layers
+        if last >= count:
+            raise InputError(
+                f"layers={(first, last)} lies outside the model, whose decoder has {count} layers. "
+                f"Choose a range within (0, {count - 1})."
+            )
+        if layers := tuple(index for index in self.attention if first <= index <= last):
             return layers
         raise InputError(
-            f"{self.name} has no attention layer from {span[0]} to {span[-1]}. "
+            f"{self.name} has no attention layer from {first} to {last}. "
             f"Pass layers= with a range that includes one of {list(self.attention)}."
         )
 

@@ -13,13 +13,7 @@ from crg_kernels.errors import InputError
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.caches import length_of, passed_cache
 from crg_kernels.models.history import recall
-
-
-def shift_of(positions: Tensor | None, mask: Tensor, length: int) -> Tensor | None:
-    """The shift of `length` positions, from those of a prompt whose real tokens `mask` [B, T] marks."""
-    if positions is None or positions.ndim != 3:
-        return None
-    return _extended(positions[-1, :, : mask.shape[1]].to(mask.device) - _text_positions(mask), length)
+from crg_kernels.models.prompt import last_repeated, text_positions
 
 
 def later_turn_positions(anatomy: Anatomy, kwargs: dict[str, Any]) -> Tensor | None:
@@ -48,9 +42,9 @@ def later_turn_positions(anatomy: Anatomy, kwargs: dict[str, Any]) -> Tensor | N
         patches = sum(int(grid.prod(-1).sum()) for grid in grids)
         if patches == int(types.count_nonzero()) * model.config.vision_config.spatial_merge_size**2:
             return from_grids(mask.shape[1])  # The grids describe the whole conversation.
-    text, known = _text_positions(mask), recall(cache)
+    text, known = text_positions(mask), recall(cache)
     if known is not None and known.shift is not None and len(known.shift) == len(text):
-        shift = _extended(known.shift.to(text.device), past + new)
+        shift = last_repeated(known.shift.to(text.device), past + new)
     elif ids is not None and ids.shape == mask.shape and not anatomy.is_visual(ids[:, :past]).any():
         shift = torch.zeros_like(text)
     else:
@@ -64,11 +58,3 @@ def later_turn_positions(anatomy: Anatomy, kwargs: dict[str, Any]) -> Tensor | N
         own = from_grids(new)
         positions[1:, :, past:] += own[1:] - own[0]
     return positions
-
-
-def _text_positions(mask: Tensor) -> Tensor:
-    return (mask.long().cumsum(-1) - 1).clamp(min=0)
-
-
-def _extended(shift: Tensor, length: int) -> Tensor:
-    return torch.cat([shift, shift[:, -1:].expand(-1, length - shift.shape[1])], 1)

@@ -15,8 +15,7 @@ from crg_kernels.inputs.chat import Chat
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.caches import CACHE_KEY
 from crg_kernels.models.features import Features
-from crg_kernels.models.prompt import PER_TOKEN, Prompt, prepared
-from crg_kernels.runtime.fused.stack import is_llama_shaped
+from crg_kernels.models.prompt import PER_TOKEN, prompt_of, with_positions, with_text
 
 
 class Prefilled(NamedTuple):
@@ -43,65 +42,60 @@ class Prefiller:
         images: Sequence[Image],
         prompts: Sequence[str],
         max_new_tokens: int,
-        distort: Callable[[Tensor], Tensor] | None = None,
+        change: Callable[[dict[str, Tensor], Tensor], dict[str, Tensor]] | None = None,
     ) -> list[Prefilled]:
-        """Each of the prompts about the same images. `distort` changes the normalised pixels."""
+        """Each of the prompts about the same images. `change` is a method's `second_prompt`."""
 
         def alone(prompt: str) -> Prefilled:
-            inputs = dict(self.chat.inputs(images, prompt, max_new_tokens))
-            if distort and images:
-                inputs["pixel_values"] = distort(inputs["pixel_values"])
+            inputs = with_positions(self.anatomy.model, self.chat.inputs(images, prompt, max_new_tokens))
+            if change:
+                inputs = change(inputs, self.anatomy.is_visual(inputs["input_ids"]))
             return self._whole(inputs) if self.batches else Prefilled(inputs, {})
 
-        first, others = alone(prompts[0]), prompts[1:]
-        if others and is_llama_shaped(self.anatomy):  # Elsewhere a prompt may attend in both directions.
-            own, *rest = (self.chat.unexpanded(len(images), prompt) for prompt in prompts)
-            shared = len(commonprefix([ids[:-1] for ids in (own, *rest)]))  # noqa: RUF071 (not paths)
-            ids, tail = first.inputs["input_ids"], own[shared:]
-            # The processor, which is slow on images, need not see prompts that differ only after them.
-            if (
-                shared
-                and ids[0, -len(tail) :].tolist() == tail
-                and not set(tail) & set(self.anatomy.placeholders)
-            ):
-                start, tails = ids.shape[1] - len(tail), [x[shared:] for x in rest]
-                self.chat.require_room(start + max(map(len, tails)), max_new_tokens)
-                return [first, *self._continued(first, start, tails)]
-        return [first, *map(alone, others)]
+        first = alone(prompts[0])
+        # The processor, which is slow on images, need not see prompts that differ only after them.
+        if branches := self._branches(first, len(images), prompts):
+            start, tails = branches
+            self.chat.require_room(start + max(map(len, tails)), max_new_tokens)
+            return [first, *self._continued(first, start, tails)]
+        return [first, *map(alone, prompts[1:])]
+
+    def _branches(
+        self, first: Prefilled, images: int, prompts: Sequence[str]
+    ) -> tuple[int, list[list[int]]] | None:
+        """Where the other prompts part from the first, and their tokens from there, if those are text."""
+        if len(prompts) == 1 or not self.anatomy.is_llama_shaped:  # Others may attend in both directions.
+            return None
+        own, *others = (self.chat.unexpanded(images, prompt) for prompt in prompts)
+        shared = len(commonprefix([ids[:-1] for ids in (own, *others)]))  # noqa: RUF071 (not paths)
+        expanded, tail = first.inputs["input_ids"][0].tolist(), own[shared:]
+        if not shared or expanded[-len(tail) :] != tail or set(tail) & set(self.anatomy.placeholders):
+            return None
+        return len(expanded) - len(tail), [ids[shared:] for ids in others]
 
     def _whole(self, inputs: dict[str, Any]) -> Prefilled:
-        ids, kwargs = prepared(self.anatomy.model, inputs)
         cache = DynamicCache()
         with self.features.remembering():
-            Prompt(self.anatomy, ids, kwargs).prefill(cache, whole=True)
-        per_token = {name: kwargs[name] for name in PER_TOKEN if name in kwargs}
-        return Prefilled(per_token | {"input_ids": ids}, _row(cache, 0, ids.shape[1] - 1))
+            prompt_of(self.anatomy, inputs).prefill(cache, whole=True)
+        per_token = {name: inputs[name] for name in ("input_ids", *PER_TOKEN) if name in inputs}
+        return Prefilled(per_token, _row(cache, 0, inputs["input_ids"].shape[1] - 1))
 
     def _continued(self, first: Prefilled, start: int, tails: list[list[int]]) -> list[Prefilled]:
         """Prompts that are `first` up to `start`. Padding goes on the right, where no real token sees it."""
         longest = max(map(len, tails))
-        steps = torch.arange(longest, device=first.inputs["input_ids"].device)
-        rows = []
-        for tail in tails:
-            rest = {
-                name: x[..., start, None].expand(*x.shape[:-1], longest) for name, x in first.inputs.items()
-            }
-            rest["input_ids"] = steps.new_tensor([tail + tail[-1:] * (longest - len(tail))])
-            rest["position_ids"] = rest["position_ids"] + steps
-            rows.append(
-                {name: torch.cat([x[..., :start], rest[name]], -1) for name, x in first.inputs.items()}
-            )
+        rows = [with_text(first.inputs, tail + tail[-1:] * (longest - len(tail)), start) for tail in tails]
         cache = DynamicCache()
         for index, pair in first.cache.items():
-            cache.update(*pair[:, None, :, :start].expand(-1, len(tails), -1, -1, -1), index)
+            keys, values = pair[:, None, :, :start].expand(-1, len(tails), -1, -1, -1)
+            cache.update(keys, values, index)
         batch = {name: torch.cat([row[name] for row in rows], -2) for name in first.inputs}
-        ids, kwargs = prepared(self.anatomy.model, batch)
-        Prompt(self.anatomy, ids, kwargs | {CACHE_KEY: cache}).prefill(cache, whole=False)
-        ends = [start + len(tail) for tail in tails]
-        return [
-            Prefilled({name: x[..., :end] for name, x in row.items()}, _row(cache, index, end - 1))
-            for index, (row, end) in enumerate(zip(rows, ends, strict=True))
-        ]
+        prompt_of(self.anatomy, batch | {CACHE_KEY: cache}).prefill(cache, whole=False)
+        continued = []
+        for index, (row, tail) in enumerate(zip(rows, tails, strict=True)):
+            end = start + len(tail)
+            inputs = {name: x[..., :end] for name, x in row.items()}
+            continued.append(Prefilled(inputs, _row(cache, index, end - 1)))
+        return continued
 
     def batch(self, prompts: Sequence[Prefilled]) -> dict[str, Any]:
         """The arguments of a `generate` that goes on from these prompts, padded on the left."""
@@ -110,20 +104,17 @@ class Prefiller:
             return dict(only.inputs)
         length = max(prompt.inputs["input_ids"].shape[1] for prompt in prompts)
         filler = min({0, 1, 2} - set(self.anatomy.placeholders))
-
-        def joined(name: str) -> Tensor:
+        batch = {}
+        for name in set.intersection(*(set(prompt.inputs) for prompt in prompts)):
             value = filler if name == "input_ids" else 0
-            rows = (prompt.inputs[name] for prompt in prompts)
-            return torch.cat([F.pad(x, (length - x.shape[-1], 0), value=value) for x in rows], -2)
-
+            rows = [prompt.inputs[name] for prompt in prompts]
+            batch[name] = torch.cat([F.pad(x, (length - x.shape[-1], 0), value=value) for x in rows], -2)
         cache = DynamicCache(config=self.anatomy.decoder.config)
         for index in prompts[0].cache:
-            pairs = (prompt.cache[index] for prompt in prompts)
-            cache.update(
-                *torch.stack([F.pad(x, (0, 0, length - 1 - x.shape[2], 0)) for x in pairs], 1), index
-            )
-        names = set.intersection(*(set(prompt.inputs) for prompt in prompts))
-        return {name: joined(name) for name in names} | {CACHE_KEY: cache}
+            pairs = [prompt.cache[index] for prompt in prompts]
+            keys, values = torch.stack([F.pad(x, (0, 0, length - 1 - x.shape[2], 0)) for x in pairs], 1)
+            cache.update(keys, values, index)
+        return batch | {CACHE_KEY: cache}
 
 
 def _row(cache: Any, row: int, length: int) -> dict[int, Tensor]:

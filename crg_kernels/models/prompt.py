@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from transformers import DynamicCache
 
 from crg_kernels.errors import InputError
-from crg_kernels.models import history, mrope
+from crg_kernels.models import history
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.caches import CACHE_KEY, layers_with_keys, length_of, require_plain
 from crg_kernels.ops import PADDING, TEXT, VISUAL
@@ -41,6 +41,7 @@ class Prompt:
             self.cache = DynamicCache(config=anatomy.decoder.config)
         require_plain(self.cache)
         self.embeds: Tensor | None = kwargs.get("inputs_embeds")
+        self._positions: Tensor | None = kwargs.get("position_ids")
         batch, given = (ids if self.embeds is None else self.embeds).shape[:2]
         mask = kwargs.get("attention_mask")
         self.past = length_of(self.cache)
@@ -62,6 +63,7 @@ class Prompt:
         if mask is not None:
             self.kinds.masked_fill_(mask.to(ids.device) == 0, PADDING)
         require_left_padding(self.kinds)
+        self._tokens = history.with_earlier_tokens(ids, self.cache, self.length)
         if (self.kinds[:, -1] == VISUAL).any():
             raise InputError(
                 "The prompt ends in an image token, and the first gated step needs a text token. "
@@ -94,32 +96,71 @@ class Prompt:
             ids = ids.new_zeros((len(ids), 1))
         kwargs = self.kwargs | {CACHE_KEY: cache, "next_sequence_length": 1}
         inputs = self.model.prepare_inputs_for_generation(ids, **kwargs)
-        return (
-            inputs
-            if embeds is None
-            else inputs | {"input_ids": None, "inputs_embeds": embeds[:, -1:].clone()}
-        )
+        if embeds is not None:
+            inputs |= {"input_ids": None, "inputs_embeds": embeds[:, -1:].clone()}
+        return inputs
 
     def kinds_up_to(self, length: int) -> Tensor:
         """[B, length]: every generated token is text."""
         return F.pad(self.kinds, (0, length - self.length), value=TEXT)
 
-    def remember(self) -> None:
+    def histories(self) -> list[tuple[int, ...]]:
+        """Each row's known tokens, without its padding."""
+        tokens = self._tokens.masked_fill(self.kinds == PADDING, history.UNKNOWN)
+        return [tuple(token for token in row if token != history.UNKNOWN) for row in tokens.tolist()]
+
+    def remember(self, answers: Tensor, second_cache: Any) -> None:
         """Leave on the cache what a later turn needs and may not pass again."""
         length = length_of(self.cache)
-        shift = mrope.shift_of(self.kwargs.get("position_ids"), self.kinds != PADDING, length)
-        history.remember(self.cache, history.History(self.kinds_up_to(length) == VISUAL, shift))
+        tokens = torch.cat([self._tokens, answers], 1)[:, :length]
+        positions, shift = self._positions, None
+        if positions is not None and positions.ndim == 3:
+            shift = positions[-1].to(self.kinds.device) - text_positions(self.kinds != PADDING)
+            shift = last_repeated(shift, length)
+        known = history.History(self.kinds_up_to(length) == VISUAL, tokens, shift)
+        history.remember(self.cache, known, second_cache)
 
 
-def prepared(model: Any, inputs: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-    """A processor's output as `generate` would hand it to a decoding loop."""
+def text_positions(mask: Tensor) -> Tensor:
+    """The position ids of a prompt whose real tokens `mask` [B, T] marks, if no image moves them."""
+    return (mask.long().cumsum(-1) - 1).clamp(min=0)
+
+
+def last_repeated(rows: Tensor, length: int) -> Tensor:
+    return torch.cat([rows, rows[:, -1:].expand(-1, length - rows.shape[1])], 1)
+
+
+def prompt_of(anatomy: Anatomy, inputs: Mapping[str, Any]) -> Prompt:
+    """From a processor's output, which `generate` has not prepared."""
+    kwargs = with_positions(anatomy.model, inputs)
+    kwargs["logits_to_keep"] = 1
+    ids, visual_mask = kwargs.pop("input_ids"), kwargs.pop("visual_mask", None)
+    return Prompt(anatomy, ids, kwargs, visual_mask)
+
+
+def with_positions(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs with an attention mask and position ids."""
     kwargs = dict(inputs)
     if (ids := kwargs.pop("input_ids", None)) is None:
         raise InputError("The inputs have no input_ids. Pass what the processor returned.")
     kwargs.setdefault("attention_mask", torch.ones_like(ids))
     if kwargs.get("position_ids") is None:
         kwargs["position_ids"] = model._prepare_position_ids_for_generation(ids, kwargs)
-    return ids, kwargs | {"logits_to_keep": 1}
+    return kwargs | {"input_ids": ids}
+
+
+def with_text(inputs: Mapping[str, Any], tokens: list[int], start: int) -> dict[str, Any]:
+    """One prompt's inputs with these text tokens from `start` on, where it has a text token now."""
+    changed = dict(inputs)
+    for name in inputs.keys() & {"input_ids", *PER_TOKEN}:
+        given = inputs[name]
+        tail = given[..., start, None].expand(*given.shape[:-1], len(tokens))
+        if name == "input_ids":
+            tail = given.new_tensor([tokens])
+        elif name == "position_ids":
+            tail = tail + torch.arange(len(tokens), device=given.device)
+        changed[name] = torch.cat([given[..., :start], tail], -1)
+    return changed
 
 
 def require_left_padding(kinds: Tensor) -> None:

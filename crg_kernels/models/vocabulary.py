@@ -1,18 +1,18 @@
-"""What the settings mean in one tokenizer's ids: which proposals are gated, and the Yes and No pieces."""
+"""What a model's tokens spell: words, content words, and Yes and No."""
 
 import re
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import lru_cache, wraps
 from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import AutoProcessor, AutoTokenizer
 
-from crg_kernels.config import CRGConfig
 from crg_kernels.errors import InputError
 from crg_kernels.inputs.template import Template
 
+T = TypeVar("T")
 FUNCTION_WORDS = frozenset(
     """a about above across after against all along also although am among an and another any are around as at
     be because been before behind being below beneath beside between beyond both but by can could did do does
@@ -27,88 +27,99 @@ _SPACES = "Ġ▁ "  # How tokenizers spell one.
 _OPENING = re.compile(f"[{_SPACES}][a-z]+")  # A name may rightly come from general knowledge.
 
 
+def is_new_content_word(word: str, used: Container[str] = ()) -> bool:
+    """For a word in lower case, given those that the prompt and the answer have used."""
+    return word not in FUNCTION_WORDS and word not in used
+
+
+def _remembered(method: Callable[..., T]) -> Callable[..., T]:
+    """Not functools.cache, which would keep every vocabulary and its tokenizer alive."""
+
+    @wraps(method)
+    def lookup(vocabulary: "Vocabulary", *arguments: object) -> T:
+        key = (method.__name__, *arguments)
+        if key not in vocabulary._known:
+            vocabulary._known[key] = method(vocabulary, *arguments)
+        return vocabulary._known[key]
+
+    return lookup
+
+
 class Vocabulary:
-    """Loads a tokenizer only if the settings need one."""
+    """With no processor, it loads the checkpoint's tokenizer when that is first needed."""
 
-    def __init__(self, config: CRGConfig, model: Any, processor: Any = None) -> None:
-        self._trigger = config.trigger
-        self._answers = self._opening_answers = self._words = frozenset[int]()
-        self.yes_no: tuple[int, int] | None = None
-        reads_words = config.gates_heads and (config.spares_answers or config.trigger not in ("all", "first"))
-        self._tokenizer: Any = None
-        self._pieces: dict[int, str] = {}
-        self._masks: dict[torch.device, torch.Tensor] = {}
-        if not reads_words and not config.contrast and config.objective != "yes_no":
-            return
-        if processor is None:
-            revision = getattr(model.config, "_commit_hash", None) or "main"
-            loader = (
-                AutoProcessor if config.objective == "yes_no" else AutoTokenizer
-            )  # It has the chat template.
-            processor = _from_checkpoint(model.name_or_path, revision, loader)
-        self._tokenizer = getattr(processor, "tokenizer", processor)
-        if not hasattr(self._tokenizer, "encode"):
+    def __init__(self, model: Any, processor: Any = None) -> None:
+        if processor is not None and not hasattr(getattr(processor, "tokenizer", processor), "encode"):
             raise InputError(f"processor must be a processor or a tokenizer, not {type(processor).__name__}.")
-        if config.objective == "yes_no":
-            self.yes_no = answer_pieces(processor)
-        if config.spares_answers:
-            self._answers = self._whole_words(["Yes", "No", "YES", "NO"])
-            # Inside a sentence, a lower-case "no" is a determiner.
-            self._opening_answers = self._answers | self._whole_words(["yes", "no"])
-        if not isinstance(config.trigger, str):
-            forms = [form for word in config.trigger for form in (word, word.lower(), word.capitalize())]
-            self._words = frozenset(
-                pieces[0] for _, pieces in self._spellings(forms) if self._text(pieces[0])
-            )
+        self._processor = processor
+        self._checkpoint = model.name_or_path, getattr(model.config, "_commit_hash", None) or "main"
+        self._tokenizer: Any = getattr(processor, "tokenizer", processor)
+        self._known: dict[object, Any] = {}
 
-    def triggers(self, step: int, token: int) -> bool:
-        """Whether the position is gated, given how many tokens precede it and what the probe proposes."""
-        if token in (self._answers if step else self._opening_answers):
-            return False
-        if self._trigger == "all":
-            return True
-        if self._trigger == "first":
-            return step == 0
-        if self._tokenizer is not None and self._trigger == "content":
-            word = self._text(token).lower()
-            return word.isalnum() and word not in FUNCTION_WORDS
-        return token in self._words
+    def load(self) -> Any:
+        """The tokenizer."""
+        if self._tokenizer is None:
+            self._tokenizer = _from_checkpoint(*self._checkpoint, AutoTokenizer)
+        return self._tokenizer
+
+    @_remembered
+    def yes_no(self) -> tuple[int, int]:
+        """Where a chat answered with Yes first differs from the same chat answered with No."""
+        processor = self._processor or _from_checkpoint(*self._checkpoint, AutoProcessor)
+        for yes, no in zip(answer_tokens(processor, "Yes"), answer_tokens(processor, "No"), strict=False):
+            if yes != no:
+                return yes, no
+        raise InputError(
+            "There are no distinct Yes and No tokens in this tokenizer and chat template. "
+            "Pass the model's own processor."
+        )
 
     def word(self, token: int) -> str:
         """The token's letters, whatever their case and whether or not a space comes first."""
         return self._piece(token).lstrip(_SPACES).lower()
 
+    def is_content(self, token: int) -> bool:
+        """Whether the token is letters or digits, anywhere in a word, that are no function word."""
+        text = self._text(token).lower()
+        return text.isalnum() and is_new_content_word(text)
+
     def opens_content(self, token: int) -> bool:
         """Whether the token is a space and then lower-case Latin letters, which are no function word."""
         return _opens_content(self._piece(token))
 
+    @_remembered
     def content_mask(self, size: int, device: torch.device) -> torch.Tensor:
         """`opens_content` for each of the model's `size` logits."""
-        if device not in self._masks:
-            self._masks[device] = _content_mask(self._tokenizer, size).to(device)
-        return self._masks[device]
+        return _content_mask(self.load(), size).to(device)
 
+    @_remembered
+    def whole_words(self, words: tuple[str, ...]) -> frozenset[int]:
+        """The single tokens that spell these words."""
+        return frozenset(ids[-1] for word, ids in self._spellings(words) if self._text(ids[-1]) == word)
+
+    @_remembered
+    def first_pieces(self, words: tuple[str, ...]) -> frozenset[int]:
+        """The tokens that begin these words, whether or not they are capitalised."""
+        forms = [form for word in words for form in (word, word.lower(), word.capitalize())]
+        return frozenset(ids[0] for _, ids in self._spellings(forms) if self._text(ids[0]))
+
+    @_remembered
     def _piece(self, token: int) -> str:
-        if token not in self._pieces:
-            self._pieces[token] = self._tokenizer.convert_ids_to_tokens(token) or ""
-        return self._pieces[token]
+        return self.load().convert_ids_to_tokens(token) or ""
 
     def _text(self, token: int) -> str:
-        return self._tokenizer.decode([token], skip_special_tokens=True).strip()
+        return self.load().decode([token], skip_special_tokens=True).strip()
 
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
-
-    def _spellings(self, words: Iterable[str]) -> list[tuple[str, list[int]]]:
+    def _spellings(self, words: Iterable[str]) -> Iterator[tuple[str, list[int]]]:
         """Each word's pieces, at the start of a text and after a space."""
-        return [(word, ids) for word in words for space in ("", " ") if (ids := self._encode(space + word))]
-
-    def _whole_words(self, words: Iterable[str]) -> frozenset[int]:
-        return frozenset(ids[-1] for word, ids in self._spellings(words) if self._text(ids[-1]) == word)
+        for word in words:
+            for text in (word, f" {word}"):
+                if ids := self.load().encode(text, add_special_tokens=False):
+                    yield word, ids
 
 
 def _opens_content(piece: str) -> bool:
-    return bool(_OPENING.fullmatch(piece)) and piece[1:] not in FUNCTION_WORDS
+    return bool(_OPENING.fullmatch(piece)) and is_new_content_word(piece[1:])
 
 
 @lru_cache(maxsize=4)
@@ -126,22 +137,9 @@ def answer_tokens(processor: Any, answer: str) -> list[int]:
     return whole[len(commonprefix([asked, whole])) :]  # noqa: RUF071 (not paths)
 
 
-def answer_pieces(processor: Any) -> tuple[int, int]:
-    """Where a chat answered with Yes first differs from the same chat answered with No."""
-    for yes, no in zip(answer_tokens(processor, "Yes"), answer_tokens(processor, "No"), strict=False):
-        if yes != no:
-            return yes, no
-    raise InputError(
-        "There are no distinct Yes and No tokens in this tokenizer and chat template. "
-        "Pass the model's own processor."
-    )
-
-
 @lru_cache(maxsize=4)
 def _from_checkpoint(name: str, revision: str, loader: Any) -> Any:
-    problem = (
-        "These settings need the model's tokenizer, and {}. Pass processor=, or use preset='paper' alone."
-    )
+    problem = "This method needs the model's tokenizer, and {}. Pass processor=."
     if not name:
         raise InputError(problem.format("the model has no checkpoint to load it from"))
     try:

@@ -58,15 +58,22 @@ class Kernels:
         return CudaGraph(run, device, beside) if device.type == "cuda" else run
 
     def attention(
-        self, a: Attention, out: Tensor | None, routes: Tensor | None, stats: Tensor | None
+        self,
+        a: Attention,
+        out: Tensor | None,
+        routes: Tensor | None,
+        stats: Tensor | None,
+        sequences: Tensor | None = None,
     ) -> None:
         """Route attention. Outputs that are None are skipped.
 
         out     [B, R, H, D]          g_vis * O_vis + g_txt * O_txt
         routes  [B, R, H, 2, D] fp32  (O_vis, O_txt), ungated
         stats   [B, R, H, 2] fp32     the largest score m, and the sum of exp(score - m)
+
+        With `sequences` [B] int32, the cache may hold any number of sequences, and b reads sequences[b].
         """
-        for target, result in zip((out, routes, stats), attend(a), strict=True):
+        for target, result in zip((out, routes, stats), attend(_selected(a, sequences)), strict=True):
             if target is not None:
                 target.copy_(result)
 
@@ -80,13 +87,14 @@ class Kernels:
         dq: Tensor,
         dk: Tensor,
         dv: Tensor,
+        sequences: Tensor | None = None,
     ) -> None:
         """From G = `grad` [B, R, H, D] and the forward's `routes` and `stats`, in one pass over the cache:
 
         effects     [B, R, H, 2] fp32  (<G, O_vis>, <G, O_txt>), which is the gradient of the gates
         dq, dk, dv  like q, k and v    the gradients of the row's own query, key and value
         """
-        rows = _Rows(a)
+        rows = _Rows(_selected(a, sequences))
         g = rows.grouped(grad)
         inner = (_wide(grad)[..., None, :] * routes).sum(-1)
         gates = rows.grouped(a.gates)
@@ -186,6 +194,13 @@ def visual_sources(a: Attention, grad: Tensor) -> tuple[Tensor, Tensor]:
     alpha = rows.scores.softmax(-1) * rows.visual
     effects = alpha * rows.dot(rows.grouped(grad), rows.values, a.v)
     return alpha.sum(-1).flatten(2), effects[..., :-1].flatten(2, 3)
+
+
+def _selected(a: Attention, sequences: Tensor | None) -> Attention:
+    if sequences is None:
+        return a
+    keys, values, kinds = (x.index_select(0, sequences) for x in (a.keys, a.values, a.kinds))
+    return a._replace(keys=keys, values=values, kinds=kinds)
 
 
 class _Rows:

@@ -44,10 +44,19 @@ class CpuKernels(Kernels):
         else:
             self._program.append(kernel, capsules, scalars)
 
+    def _launch_attention(self, kernel: str, a: Attention, others: tuple[Tensor | None, ...]) -> None:
+        inputs = (a.q, a.k, a.v, a.keys, a.values, a.kinds, a.span, a.gates)
+        self._launch(kernel, inputs + others, a.scale, a.window, a.softcap)
+
     def attention(
-        self, a: Attention, out: Tensor | None, routes: Tensor | None, stats: Tensor | None
+        self,
+        a: Attention,
+        out: Tensor | None,
+        routes: Tensor | None,
+        stats: Tensor | None,
+        sequences: Tensor | None = None,
     ) -> None:
-        self._launch("attention", (*a[:8], out, routes, stats), *a[8:])
+        self._launch_attention("attention", a, (sequences, out, routes, stats))
 
     def attention_backward(
         self,
@@ -59,8 +68,9 @@ class CpuKernels(Kernels):
         dq: Tensor,
         dk: Tensor,
         dv: Tensor,
+        sequences: Tensor | None = None,
     ) -> None:
-        self._launch("attention_backward", (*a[:8], grad, routes, stats, effects, dq, dk, dv), *a[8:])
+        self._launch_attention("attention_backward", a, (sequences, grad, routes, stats, effects, dq, dk, dv))
 
     def linear(
         self,

@@ -6,12 +6,14 @@ from statistics import median
 from typing import Any
 
 from crg_kernels.config import CRGConfig
+from crg_kernels.decoding.plan import Plan
 from crg_kernels.errors import InputError
 from crg_kernels.meter import Meter
 from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.vocabulary import Vocabulary
 from crg_kernels.ops import kernels
 from crg_kernels.profiling import machine, timing
-from crg_kernels.runtime.engine import Engine
+from crg_kernels.runtime.engine import engine_of
 
 FORMAT_VERSION = 1
 PHASES = ("probe", "gradient", "effects", "gates", "gated forward", "other")
@@ -26,7 +28,7 @@ def weight_bytes(model: Any) -> int:
 def count_sweeps(meter: Meter, model: Any, config: CRGConfig) -> float:
     """Reads of the weights, with a pass that starts or stops at the first gated layer as its share of one."""
     anatomy = Anatomy(model)
-    share = anatomy.share_from(anatomy.gated_layers(config)[0])
+    share = anatomy.share_from(config.method.layers_in(anatomy)[0])
     return meter.counts["whole_sweeps"] + share * meter.counts["upper_sweeps"]
 
 
@@ -41,7 +43,7 @@ def profile(
     progress: Callable[[list[str]], Iterable[str]] = iter,
 ) -> tuple[dict[str, Any], Meter]:
     """Medians of greedy decoding by each method in turn, and the phases of one more gated run."""
-    device, methods = model.device, timing.methods(model, config, processor)
+    device, methods = model.device, timing.runners(model, config, processor)
     runs: dict[str, list[timing.Timing]] = {name: [] for name in methods}
     peaks: dict[str, int | None] = {}
     for name in progress([*methods] * (repeats + 1)):
@@ -66,22 +68,24 @@ def profile(
     for _ in range(2):  # The first captures the passes that time the effects apart.
         with Meter(device).recording() as meter:
             methods["gated"](inputs, max_new_tokens)
-    positions, sweeps = meter.counts["positions"], count_sweeps(meter, model, config)
-    engine, anatomy = Engine(), Anatomy(model)
-    fused = engine.fused(anatomy, config) is not None
+    positions, sweeps = table["gated"]["tokens"], count_sweeps(meter, model, config)
+    engine, anatomy = engine_of(model), Anatomy(model)
+    fused = engine.choose(anatomy, Plan(anatomy, config, Vocabulary(model, processor)).needs) is not None
     return {
         "format_version": FORMAT_VERSION,
         "model": model.name_or_path,
+        "method": config.method.name,
+        "settings": config.method.settings,
         "dtype": str(model.dtype).removeprefix("torch."),
         "machine": machine.describe(device),
         "backend": kernels(config.backend, device, model.dtype).name,
         "decoder": "fused" if fused else f"general: {engine.reason}",
-        "layers": list(anatomy.gated_layers(config)),
+        "layers": list(config.method.layers_in(anatomy)),
         "prompt_tokens": inputs["input_ids"].shape[1],
         "methods": table,
         "phases_ms_per_token": {name: 1e3 * meter.seconds[name] / positions for name in PHASES},
         "sweeps_per_token": sweeps / positions,
-        "share_changed": meter.counts["changed"] / positions / len(inputs["input_ids"]),
+        "share_changed": meter.counts["changed"] / meter.counts["tokens"],
         "weights_gb_per_s": weight_bytes(model) * sweeps / positions / table["gated"]["ms_per_token"] / 1e6,
         "ceiling_gb_per_s": machine.memory_bandwidth(device) / 1e9,
     }, meter

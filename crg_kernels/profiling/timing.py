@@ -1,4 +1,4 @@
-"""Timing decoding methods side by side."""
+"""Timing ways of decoding side by side."""
 
 import copy
 import time
@@ -40,7 +40,7 @@ class Clock:
         return Timing(first, (later[-1] - first) / len(later) if later else None, len(self._arrivals))
 
 
-Method = Callable[..., Timing]  # (inputs, max_new_tokens, **options of generate)
+Runner = Callable[..., Timing]  # (inputs, max_new_tokens, **options of generate)
 
 
 def twin(model: Any) -> Any:
@@ -50,7 +50,7 @@ def twin(model: Any) -> Any:
     return copied
 
 
-def through_generate(model: Any) -> Method:
+def through_generate(model: Any) -> Runner:
     def run(inputs: Mapping[str, Any], max_new_tokens: int, **options: Any) -> Timing:
         clock = Clock()
         model.generate(
@@ -61,12 +61,12 @@ def through_generate(model: Any) -> Method:
     return run
 
 
-def gated_method(model: Any, config: CRGConfig, processor: Any = None) -> Method:
+def gated_runner(model: Any, config: CRGConfig, processor: Any = None) -> Runner:
     return through_generate(enable(twin(model), processor, config).model)
 
 
-def methods(model: Any, config: CRGConfig, processor: Any = None) -> dict[str, Method]:
-    """Stock `generate`, the pure-PyTorch reference, our decoder with no gating, and gated decoding."""
+def runners(model: Any, config: CRGConfig, processor: Any = None) -> dict[str, Runner]:
+    """Stock `generate`, the reference if it has this method, and our decoder without and with it."""
     stock = twin(model)
 
     def by_reference(inputs: Mapping[str, Any], max_new_tokens: int) -> Timing:
@@ -76,7 +76,7 @@ def methods(model: Any, config: CRGConfig, processor: Any = None) -> dict[str, M
 
     return {
         "stock": through_generate(stock),
-        "reference": by_reference,
-        "ungated": gated_method(model, config.replace(max_heads=0), processor),
-        "gated": gated_method(model, config, processor),
+        **({"reference": by_reference} if reference.supports(config) else {}),
+        "ungated": gated_runner(model, config.with_method("none"), processor),
+        "gated": gated_runner(model, config, processor),
     }

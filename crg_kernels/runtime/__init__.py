@@ -1,1 +1,1 @@
-"""Probe, effects and gated forward over a KV cache: on the model's own modules, or as a fused step."""
+"""Forward and backward passes over a KV cache: on the model's own modules, or as fused kernels."""

@@ -6,14 +6,13 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from crg_kernels import ops
-from crg_kernels.config import CRGConfig
 from crg_kernels.errors import CRGWarning, UnsupportedError
 from crg_kernels.models.anatomy import Anatomy
-from crg_kernels.models.prompt import Prompt
 from crg_kernels.runtime import routing, selfcheck
 from crg_kernels.runtime.fused import FusedDecoder, NotFusable, Pool, Stack
 from crg_kernels.runtime.fused.provenance import is_stock
@@ -26,47 +25,39 @@ class Engine:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._transform: selfcheck.Transform | None = None
+        self.transform: selfcheck.Transform | None = None
         self._fingerprint: object = None
         self._pools: dict[ops.Kernels, Pool] = {}
         self._faults: dict[ops.Kernels, str | None] = {}  # What each backend's self-check found.
         self._warned: set[str] = set()
         self.reason = ""  # Why the latest request could not use the fused decoder.
 
-    def fused(self, anatomy: Anatomy, config: CRGConfig) -> Pool | None:
+    def choose(self, anatomy: Anatomy, needs: Needs) -> Pool | None:
         """The fused decoder's workspaces, or None if the general decoder is to run. Raises if neither can."""
         anatomy.require_no_checkpointing()
         anatomy.require_unsharded()
         with self._lock:
             self._warn_of_custom_attention(anatomy)
             try:
-                if config.decoder == "general":
+                if needs.decoder == "general":
                     raise NotFusable("decoder='general' was asked for")
-                return self._pool(anatomy, config.backend)
+                if needs.attention_hooks:
+                    raise NotFusable("the method replaces the attention")
+                return self._pool(anatomy, needs.backend)
             except NotFusable as error:
                 self.reason = str(error)
-            if config.decoder == "fused":
+            if needs.decoder == "fused":
                 raise UnsupportedError(f"The fused decoder cannot run: {self.reason}. Use decoder='auto'.")
             if anatomy.model.device.type != "meta":
-                ops.kernels(config.backend, anatomy.model.device, anatomy.model.dtype)
-            if self._transform is None:
-                self._transform = selfcheck.head_transform(anatomy, config.backend)
-            if config.decoder == "auto":
+                ops.kernels(needs.backend, anatomy.model.device, anatomy.model.dtype)
+            if self.transform is None:
+                self.transform = selfcheck.head_transform(anatomy, needs.backend)
+            if needs.decoder == "auto":
                 self._warn_once(
                     f"{anatomy.name} runs on the slower general decoder, because the fused one cannot run: "
                     f"{self.reason}. Pass decoder='general' to choose it without this warning."
                 )
             return None
-
-    @contextmanager
-    def decoder(self, anatomy: Anatomy, pool: Pool | None, prompt: Prompt, needs: Needs) -> Iterator[Decoder]:
-        """A decoder that has prefilled `prompt`."""
-        if pool is None:
-            assert self._transform is not None
-            yield GeneralDecoder(anatomy, prompt, needs, self._transform)
-        else:
-            with pool.borrow(len(prompt.kinds), needs) as workspace:
-                yield FusedDecoder(workspace, prompt, needs)
 
     def release(self) -> None:
         """Free the workspaces."""
@@ -117,6 +108,21 @@ def engine_of(model: nn.Module) -> Engine:
     if (found := _engines.setdefault(model, engine)) is engine:
         weakref.finalize(model, engine.release)  # Captured passes would otherwise wait for the collector.
     return found
+
+
+@contextmanager
+def open_decoder(anatomy: Anatomy, needs: Needs) -> Iterator[Decoder]:
+    """The fastest decoder that is right for the model as it now is, with all of its seats empty."""
+    engine = engine_of(anatomy.model)
+    pool = engine.choose(anatomy, needs)
+    # The handler keeps a prefill from counting as a run with no gates.
+    with torch.no_grad(), routing.swapped(anatomy), routing.handling(anatomy, routing.Handler()):
+        if pool is None:
+            assert engine.transform is not None
+            yield GeneralDecoder(anatomy, needs, engine.transform)
+        else:
+            with pool.borrow(needs) as workspace:
+                yield FusedDecoder(workspace, needs)
 
 
 def release(model: nn.Module) -> None:

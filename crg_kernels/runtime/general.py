@@ -1,8 +1,7 @@
 """The decoder for any model: its own modules, with autograd, one position at a time."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops.contract import wide_dtype
 from crg_kernels.runtime import routing
-from crg_kernels.runtime.interface import Needs
+from crg_kernels.runtime.interface import Needs, Probe
 
 
 class GeneralDecoder(routing.Handler):
@@ -27,29 +26,26 @@ class GeneralDecoder(routing.Handler):
     `transform` is what the model does to its head's output.
     """
 
-    attends = True
+    attends = lockstep = True
 
-    def __init__(
-        self, anatomy: Anatomy, prompt: Prompt, needs: Needs, transform: Callable[[Tensor], Tensor]
-    ) -> None:
-        self._anatomy, self._prompt, self._needs, self._transform = anatomy, prompt, needs, transform
-        self._replayed = set(anatomy.layers[needs.layers[0] :]) if needs.measures else set()
-        self._gated = [anatomy.attention[index] for index in needs.layers if needs.measures]
-        weights = list(
-            chain(anatomy.decoder.parameters(), anatomy.decoder.buffers(), anatomy.head.parameters())
-        )
+    def __init__(self, anatomy: Anatomy, needs: Needs, transform: Callable[[Tensor], Tensor]) -> None:
+        self._anatomy, self._needs, self._transform = anatomy, needs, transform
+        has_gates = needs.effects or needs.gated_forward
+        self._replayed = set(anatomy.layers[needs.layers[0] :]) if has_gates else set()
+        self._gated = [anatomy.attention[index] for index in needs.layers]
+        weights = [*anatomy.decoder.parameters(), *anatomy.decoder.buffers(), *anatomy.head.parameters()]
         self._inference_weights = any(weight.is_inference() for weight in weights)
         self._offloaded = any(weight.is_meta for weight in weights)
-        self._length = prompt.length - 1
+        self._pending: list[int] = []  # Seats.
         self._gates: dict[nn.Module, Tensor] = {}
+        # Of the latest position:
         self._calls: dict[nn.Module, tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self._scratches: list[caches.Scratch] = []
         self._visible: dict[tuple[int, int], tuple[Tensor, Any]] = {}
         self._attended: list[tuple[ops.Attention, Tensor]] = []  # By the probe, in the measured layers.
-        self._prefill()
 
-    def _prefill(self) -> None:
-        prompt, cache = self._prompt, self._prompt.cache
+    def load(self, prompt: Prompt, first_seat: int = 0) -> None:
+        self._prompt, self._length, cache = prompt, prompt.length - 1, prompt.cache
         if prompt.past or any(map(caches.is_recurrent, cache.layers)):
             prompt.prefill(cache, whole=False)
             return
@@ -61,37 +57,59 @@ class GeneralDecoder(routing.Handler):
                 cache.update(layer.keys[:, :, :-1], layer.values[:, :, :-1], index)
             layer.keys = layer.values = None
 
-    def probe(self, token: Tensor | None) -> Tensor:
+    def copy_seat(self, source: int, target: int) -> None:
+        raise UnsupportedError("The general decoder cannot fork a sequence.")
+
+    def sweep(
+        self, probes: Sequence[Probe], regated: Sequence[int] = (), gates: Tensor | None = None, skip: int = 0
+    ) -> Tensor:
+        if gates is None:
+            return self._probe(probes)
+        # A replay has one row for each seat, so a row that is gated in several ways takes several.
+        seats = torch.tensor([self._pending[index] for index in regated])
+        logits = []
+        for some_seats, their_gates in zip(
+            *(x.split(len(self._pending)) for x in (seats, gates)), strict=True
+        ):
+            all_gates = gates.new_ones((len(self._kinds), *gates.shape[1:]))
+            all_gates[some_seats] = their_gates
+            logits.append(self._result(self._transform(self.replay(all_gates)))[some_seats])
+        return torch.cat(logits)
+
+    def _probe(self, probes: Sequence[Probe]) -> Tensor:
         anatomy, prompt = self._anatomy, self._prompt
-        with self._recording_gradients():
-            shape = (len(prompt.kinds), len(self._gated), anatomy.heads, 2)
-            self._unit = prompt.kinds.new_ones(shape, dtype=wide_dtype(anatomy.model.dtype)).requires_grad_()
-            self._gates = dict(zip(self._gated, self._unit.unbind(1), strict=True))
+        self._commit()
+        self._gates = {}
+        with self._recording_gradients() if self._needs.effects else nullcontext():
+            if self._needs.effects:
+                shape = (len(probes), len(self._gated), anatomy.heads, 2)
+                self._unit_gates = prompt.kinds.new_ones(shape, dtype=wide_dtype(anatomy.model.dtype))
+                self._gates = dict(zip(self._gated, self._unit_gates.requires_grad_().unbind(1), strict=True))
             self._kinds = prompt.kinds_up_to(self._length)
             self._scratches.append(caches.scratch(prompt.cache))
             with torch.no_grad(), routing.handling(anatomy, self):
-                inputs = prompt.step(token, self._scratches[0])
+                is_first = probes[0].token is None
+                tokens = None if is_first else prompt.ids.new_tensor([probe.token for probe in probes])
+                inputs = prompt.step(tokens, self._scratches[0])
                 self._logits = anatomy.model(**inputs, return_dict=True).logits[:, -1]
         return self._result(self._logits)
 
+    def keep(self, rows: Sequence[int], pending: Sequence[int]) -> None:
+        """The cache is written only before the next probe, as a replay must find it unchanged."""
+        self._pending = list(pending)
+
     def effects(self, direction: Tensor) -> Tensor:
         with torch.inference_mode(False):
-            seed = direction[0].to(self._logits, copy=True)
+            seed = torch.zeros_like(self._logits)
+            seed[self._pending] = direction.to(seed)
             outputs = [output for _, output in self._attended]
             effects, *self._head_gradients = torch.autograd.grad(
-                self._logits, [self._unit, *outputs], seed, retain_graph=True
+                self._logits, [self._unit_gates, *outputs], seed, retain_graph=True
             )
-            return effects[None]
+            return effects[self._pending]
 
     def attention(self) -> Iterator[tuple[ops.Attention, Tensor]]:
         return zip((inputs for inputs, _ in self._attended), self._head_gradients, strict=True)
-
-    def intervene(self, gates: Tensor, first: int) -> Tensor:
-        return torch.cat([self.regate(one[None], one[:0])[0] for one in gates])
-
-    def regate(self, gates: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self._result(self._transform(self.replay(gates[0])))[None]
-        return logits, logits[:0]
 
     def replay(self, gates: Tensor) -> Tensor:
         """The head's output for the pending position under gates [B, layer, head, 2]."""
@@ -107,48 +125,52 @@ class GeneralDecoder(routing.Handler):
                 hidden = hidden[0] if isinstance(hidden, tuple) else hidden
         return self._anatomy.head(self._anatomy.norm(hidden))[:, -1]
 
-    def accept(self, count: int, carried: list[int] | None = None) -> None:
-        self._scratches[0].commit(self._prompt.cache)
-        self._length += 1
-        del self._logits
-        for per_step in (self._scratches, self._calls, self._visible, self._attended):
-            per_step.clear()
+    def clear_pending(self) -> None:
+        self._pending = []
 
-    def finish(self) -> None:
-        """The cache is up to date after every step."""
+    def export(self, prompt: Prompt, length: int) -> None:
+        self._commit()
+
+    def _commit(self) -> None:
+        """Advance the cache by the latest probe, if there has been one."""
+        if self._scratches:
+            self._scratches[0].commit(self._prompt.cache)
+            self._length += 1
+            del self._logits
+            for per_position in (self._scratches, self._calls, self._visible, self._attended):
+                per_position.clear()
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if module in self._replayed and module not in self._calls:
-            torch.set_grad_enabled(True)  # The graph starts here, whether or not the weights are frozen.
             self._calls[module] = args, kwargs
+            if self._needs.effects:  # The graph starts here, whether or not the weights are frozen.
+                torch.set_grad_enabled(True)
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
-        # Some layers borrow another's keys, so the key itself says which layer of the cache is meant.
-        owners = (
-            i for scratch in self._scratches for i, own in reversed(scratch.written.items()) if own[0] is k
-        )
-        index = next(owners, None)
-        if index is None:
-            raise UnsupportedError("its attention does not read keys as they are cached")
-        past = k.detach()[:, :, :0], v.detach()[:, :, :0]
-        if self._length:
-            _, offset = self._prompt.cache.get_mask_sizes(1, index)
-            past = caches.stored(self._prompt.cache, index, self._length, self._length - offset)
-        count = past[0].shape[2]
-        if (id(mask), count) not in self._visible:  # Holding the mask keeps its id from being reused.
-            self._visible[id(mask), count] = (
-                routing.visible(self._kinds[:, self._length - count :], mask),
-                mask,
-            )
-        kinds, gates = self._visible[id(mask), count][0], self._gates.get(module)
-        past = _ordinary(past[0]), _ordinary(past[1])
-        inputs = routing.one_query((q, k, v), past, kinds, gates, options)
-        if self._needs.attend:
-            return self._needs.attend(module.layer_idx, inputs)
-        output = ops.gated_attention(inputs, self._needs.backend)
+        keys, values = self._cached(k, v)
+        count = keys.shape[2]
+        if (id(mask), count) not in self._visible:
+            kinds = routing.visible(self._kinds[:, self._length - count :], mask)
+            self._visible[id(mask), count] = kinds, mask  # Holding the mask keeps its id from being reused.
+        kinds, _ = self._visible[id(mask), count]
+        gates = self._gates.get(module)
+        inputs = routing.one_query((q, k, v), (_ordinary(keys), _ordinary(values)), kinds, gates, options)
+        hook = (self._needs.attention_hooks or {}).get(module.layer_idx)
+        output = hook(inputs) if hook else ops.gated_attention(inputs, self._needs.backend)
         if gates is not None and gates.requires_grad:
             self._attended.append((inputs, output))
         return output
+
+    def _cached(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values before these. Some layers borrow another's, so the key says whose they are."""
+        written = (item for scratch in self._scratches for item in reversed(scratch.written.items()))
+        index = next((index for index, (written_key, _) in written if written_key is key), None)
+        if index is None:
+            raise UnsupportedError("its attention does not read keys as they are cached")
+        if not self._length:
+            return key.detach()[:, :, :0], value.detach()[:, :, :0]
+        _, offset = self._prompt.cache.get_mask_sizes(1, index)
+        return caches.stored(self._prompt.cache, index, self._length, self._length - offset)
 
     def _result(self, logits: Tensor) -> Tensor:
         return logits.detach().to(self._kinds.device, wide_dtype(logits.dtype))

@@ -1,53 +1,81 @@
-"""What the decoding loop asks of a decoder."""
+"""What a decoder is asked to do.
 
-from collections.abc import Callable, Iterator
+A decoder has a *seat* in its cache for each sequence. A *sweep* reads the weights once for any number of
+*rows*, each of which names its own seat and position. So the decoder keeps no lengths, and cutting a
+sequence back is only a matter of naming an earlier position.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops import Attention, Backend
 
 
 class Needs(NamedTuple):
-    """What one request will ask for."""
+    """What a decoder is opened for."""
 
     layers: tuple[int, ...]  # Where effects are measured and gates act.
-    backend: Backend
-    measures: bool = True  # False for plain decoding, which never asks for effects.
-    steps: int = 1  # The most tokens that it will generate.
-    keeps_cache: bool = False
-    depth: int = 1  # The most positions pending at once.
-    carry: int = 0  # The most candidates carried by a gated forward.
-    # Stands in for route attention, given the layer's index. Only the general decoder can run it.
-    attend: Callable[[int, Attention], Tensor] | None = None
+    backend: Backend = "auto"
+    decoder: str = "auto"
+    effects: bool = True  # Without, nothing is saved for a backward pass.
+    gated_forward: bool = True
+    seats: int = 1
+    steps: int = 1  # The most tokens that a sequence is expected to grow by.
+    probes: int = 1  # The most in one sweep.
+    pending: int = 1  # The most rows that are pending, or gated in one sweep.
+    # For each layer that has one, what stands in for route attention. Only the general decoder can run it.
+    attention_hooks: dict[int, Callable[[Attention], Tensor]] | None = None
+
+
+class Probe(NamedTuple):
+    """A row that takes one token through the model with all gates at 1."""
+
+    seat: int
+    position: int  # Where the token's key and value belong. It sees those before.
+    token: int | None  # None for the prompt's last, which may have been given as an embedding.
 
 
 class Decoder(Protocol):
-    """A probed position is *pending* until `accept`. Logits are at least fp32, and the caller's to keep."""
+    """Logits are at least fp32, and the caller's to keep."""
 
-    def probe(self, token: Tensor | None) -> Tensor:
-        """Ungated logits [B, V] after `token` [B], or after the prompt if it is None."""
+    # If so, it takes one prompt. Each sweep of probes advances all its seats, in order, and gates nothing.
+    lockstep: bool
+
+    def load(self, prompt: Prompt, first_seat: int = 0) -> None:
+        """Prefill the prompt's rows into consecutive seats."""
+
+    def copy_seat(self, source: int, target: int) -> None: ...
+
+    def sweep(
+        self, probes: Sequence[Probe], regated: Sequence[int] = (), gates: Tensor | None = None, skip: int = 0
+    ) -> Tensor:
+        """Logits [row, V] of the probes, and then of the pending rows `regated` under `gates`.
+
+        The gates are [regated row, layer, head, 2]. Those of the first `skip` layers must be 1.
+        """
+
+    def keep(self, rows: Sequence[int], pending: Sequence[int]) -> None:
+        """Cache the keys and values of these probes of the latest sweep. Some of them become *pending*."""
 
     def effects(self, direction: Tensor) -> Tensor:
-        """(Δvis, Δtxt) [pending, B, layer, head, 2] for the logits' gradient [pending, B, V]."""
-
-    def regate(self, gates: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits [pending, B, V] under `gates`, which are shaped like the effects.
-
-        The same sweep probes the next position for `candidates` [C, B], and gives their logits too.
-        """
+        """(Δvis, Δtxt) [pending, layer, head, 2] for the gradient of their logits [pending, V]."""
 
     def attention(self) -> Iterator[tuple[Attention, Tensor]]:
-        """Right after `effects`: each layer's attention inputs and G [B, pending, H, D]."""
+        """Right after `effects`, with one seat: each layer's attention inputs and G [1, pending, H, D]."""
 
-    def intervene(self, gates: Tensor, first: int) -> Tensor:
-        """Logits [N, B, V] at the one pending position, for N <= depth sets of gates [N, B, layer, head, 2].
+    def clear_pending(self) -> None: ...
 
-        Before index `first` of the layer dimension, all gates must be 1.
-        """
+    def export(self, prompt: Prompt, length: int) -> None:
+        """Bring the cache of the prompt, which fills all seats, up to this length."""
 
-    def accept(self, count: int, carried: list[int] | None = None) -> None:
-        """Keep the first `count` pending positions. Each row's `carried` candidate becomes pending."""
 
-    def finish(self) -> None:
-        """Bring the request's cache up to date."""
+def probe_prompt(decoder: Decoder, prompt: Prompt) -> Tensor:
+    """Load a prompt, and leave each row's last token pending. Returns their logits."""
+    decoder.load(prompt)
+    seats = range(len(prompt.kinds))
+    logits = decoder.sweep([Probe(seat, prompt.length - 1, None) for seat in seats])
+    decoder.keep(seats, pending=seats)
+    return logits

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from crg_kernels.jobs.method import Request
 from PIL import Image
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
@@ -10,7 +11,6 @@ import crg_kernels as crg
 from crg_kernels.evaluation.methods import method_named
 from crg_kernels.inputs.chat import Chat
 from crg_kernels.jobs.job import Job
-from crg_kernels.jobs.method import Request
 from crg_kernels.models.prefill import Prefiller
 from tests import checkpoint, tiny
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
+from crg_kernels.jobs.method import Method, Request
 from PIL import Image
 
 import crg_kernels as crg
 from crg_kernels.inputs.chat import Chat
 from crg_kernels.jobs.job import Job
-from crg_kernels.jobs.method import Method, Request
 from crg_kernels.models.prefill import Prefiller
 from tests import checkpoint, checks, tiny
 

@@ -52,7 +52,8 @@ class Compiler(TritonKernels):
         self.compiled[compiled.hash] = compiled
 
 
-def attention(kernels, dtype, size, heads, kv_heads, rows, softcap=0.0, lengths=(1024,)):
+def attention(kernels, dtype, size, heads, kv_heads, rows, softcap=0.0, lengths=(1024,), indexed=False):
+    sequences = torch.empty(1, dtype=torch.int32) if indexed else None
     q, grad, out = torch.empty(3, 1, rows, heads, size, dtype=dtype)
     k, v = torch.empty(2, 1, rows, kv_heads, size, dtype=dtype)
     gates, stats, effects = (torch.empty(2, rows, heads, 2)[:1] for _ in range(3))
@@ -61,9 +62,9 @@ def attention(kernels, dtype, size, heads, kv_heads, rows, softcap=0.0, lengths=
         keys, values = torch.empty(2, 1, kv_heads, length, size, dtype=dtype)
         kinds = torch.empty(1, 2 * length, dtype=torch.int8)[:, length:]
         a = Attention(q, k, v, keys, values, kinds, span, gates, 0.1, length // 2, softcap)
-        kernels.attention(a, out, None, None)
-        kernels.attention(a, out, routes, stats)
-        kernels.attention_backward(a, grad, routes, stats, effects, out, k, v)
+        kernels.attention(a, out, None, None, sequences)
+        kernels.attention(a, out, routes, stats, sequences)
+        kernels.attention_backward(a, grad, routes, stats, effects, out, k, v, sequences)
 
 
 def rowwise(kernels, dtype, width, size):

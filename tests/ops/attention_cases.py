@@ -106,10 +106,11 @@ def attention_outputs(a, make):
     return pairs | {name: make.nan(*x.shape, dtype=x.dtype) for name, x in like.items()} | {"routes": routes}
 
 
-def run_attention(kernels, a, grad, o):
-    kernels.attention(a, o["out_alone"], None, None)
-    kernels.attention(a, o["out"], o["routes"], o["stats"])
-    kernels.attention_backward(a, grad, o["routes"], o["stats"], o["effects"], o["dq"], o["dk"], o["dv"])
+def run_attention(kernels, a, grad, o, sequences=None):
+    kernels.attention(a, o["out_alone"], None, None, sequences)
+    kernels.attention(a, o["out"], o["routes"], o["stats"], sequences)
+    gradients = o["effects"], o["dq"], o["dk"], o["dv"]
+    kernels.attention_backward(a, grad, o["routes"], o["stats"], *gradients, sequences)
 
 
 def _beside_reference(a, grad, outputs):

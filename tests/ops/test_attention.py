@@ -53,3 +53,17 @@ def test_each_output_is_optional(target):
     target.kernels.attention(a, None, None, stats)
     assert torch.equal(routes, outputs["routes"])
     assert torch.equal(stats, outputs["stats"])
+
+
+def test_each_row_reads_the_cached_sequence_that_it_names(target):
+    case = AttentionCase(batch=3, rows=1, group=2, length=40, size=16, kinds="padded", spans="ragged")
+    a, grad, make = cases.attention_case(case, target.device, torch.float32)
+    shared = a._replace(keys=a.keys[:2].nan_to_num(), values=a.values[:2].nan_to_num(), kinds=a.kinds[:2])
+    sequences = torch.tensor([1, 0, 1], dtype=torch.int32, device=target.device)
+    copied = a._replace(
+        keys=shared.keys[sequences], values=shared.values[sequences], kinds=shared.kinds[sequences]
+    )
+    got, expected = cases.attention_outputs(a, make), cases.attention_outputs(a, make)
+    cases.run_attention(target.kernels, shared, grad, got, sequences)
+    cases.run_attention(target.kernels, copied, grad, expected)
+    torch.testing.assert_close(got, expected, atol=0, rtol=0)

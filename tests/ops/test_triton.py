@@ -57,7 +57,7 @@ def _rowwise(capability, dtype, width, size):
 def _jobs():
     # Lengths, windows and alignments that Triton would compile apart, if it were allowed to.
     yield _attention(90, "bfloat16", 128, 28, 4, 1, lengths=[1024, 0, 1, 4, 77])
-    yield _attention(89, "float16", 256, 8, 4, 1, softcap=50.0)
+    yield _attention(89, "float16", 256, 8, 4, 1, softcap=50.0, indexed=True)
     yield _attention(80, "float32", 64, 15, 5, 1)
     yield _rowwise(90, "bfloat16", 4096, 128)
     if FULL:

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 
 
 def render(trace: "Trace") -> str:
-    shares = {"attention": trace.attention, "gates": trace.gates}
+    shares = {"attention": trace.attention}
     if trace.sources is not None:
         positive = trace.sources.clamp(min=0)
         shares["sources"] = positive / positive.amax((1, 2), keepdim=True).clamp(min=1e-30)
     arrays = {name: (255 * share).round().clamp(0, 255).byte() for name, share in shares.items()}
-    arrays |= {"visual": trace.visual.bfloat16(), "text": trace.text.bfloat16(), "conflicts": trace.conflicts}
+    arrays |= {name: getattr(trace, name).bfloat16() for name in ("visual", "text", "gates", "visual_gates")}
+    arrays["conflicts"] = trace.conflicts
+    origin = f"method: {trace.method}" if trace.method else "a supplied answer"
     photo = io.BytesIO()
     trace.photo.save(photo, "JPEG", quality=88)
     data = {
@@ -30,7 +32,7 @@ def render(trace: "Trace") -> str:
             name: getattr(trace, name)
             for name in ("prompt", "layers", "replaced", "before", "after", "actions", "box")
         },
-        "about": " · ".join(filter(None, (trace.name, trace.model))),
+        "about": " · ".join(filter(None, (trace.name, trace.model, origin))),
         "heads": trace.visual.shape[2],
         "grounding": trace.reading.grounding,
         "pieces": trace.reading.pieces,

@@ -69,7 +69,8 @@ function drawMaps() {
   const [visual, text, vri, attention, gate] = MAPS.map(({ name }) => valueAt(name, cursor.layer, cursor.head));
   const conflict = conflictAt(cursor.layer, cursor.head);
   byId("cell").textContent = `Layer ${layers[cursor.layer]}, head ${cursor.head}: Δvis ${visual.toPrecision(2)}, ` +
-    `Δtxt ${text.toPrecision(2)}, VRI ${vri.toFixed(2)}, VAR ${attention.toFixed(2)}, text gate ${gate.toFixed(2)}` +
+    `Δtxt ${text.toPrecision(2)}, VRI ${vri.toFixed(2)}, VAR ${attention.toFixed(2)}, text gate ${gate.toFixed(2)}, ` +
+    `visual gate ${valueAt("visual_gates", cursor.layer, cursor.head).toFixed(2)}` +
     (conflict ? `, conflict ${conflict}.` : ".");
 }
 
@@ -152,7 +153,7 @@ function addAnswer() {
 }
 
 async function start() {
-  for (const [name, packed] of Object.entries(data.arrays)) arrays[name] = await unpack(packed, name === "visual" || name === "text");
+  for (const [name, packed] of Object.entries(data.arrays)) arrays[name] = await unpack(packed, ["visual", "text", "gates", "visual_gates"].includes(name));
   byId("about").textContent = data.about;
   byId("prompt").textContent = data.prompt;
   byId("photo").src = data.photo;

@@ -70,12 +70,17 @@ class TritonKernels(Kernels):
                 kernel[grid](*args, **meta)
 
     def attention(
-        self, a: Attention, out: Tensor | None, routes: Tensor | None, stats: Tensor | None
+        self,
+        a: Attention,
+        out: Tensor | None,
+        routes: Tensor | None,
+        stats: Tensor | None,
+        sequences: Tensor | None = None,
     ) -> None:
         plan = self._plan(a)
         both = routes is not None
         scratch = _partials(a, plan, (1 + both) * a.q.shape[3]), _partials(a, plan, 2)
-        self._split(forward.attend_split, a, plan, scratch, ROUTES=both)
+        self._split(forward.attend_split, a, sequences, plan, scratch, ROUTES=both)
         self._merge(forward.merge_outputs, a, plan, (*scratch, out, routes, stats))
 
     def attention_backward(
@@ -88,11 +93,12 @@ class TritonKernels(Kernels):
         dq: Tensor,
         dk: Tensor,
         dv: Tensor,
+        sequences: Tensor | None = None,
     ) -> None:
         plan = self._plan(a)
         shared = grad, routes, stats, _partials(a, plan, a.q.shape[3])
         members = min(_power_of_two(plan.common["GROUP"]), 8)
-        self._split(backward.differentiate_split, a, plan, shared)
+        self._split(backward.differentiate_split, a, sequences, plan, shared)
         self._merge(backward.merge_gradients, a, plan, (*shared, effects, dq, dk, dv), MEMBERS=members)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
@@ -142,12 +148,21 @@ class TritonKernels(Kernels):
         common = {"HEADS": heads, "GROUP": group, "SIZE": size, **_ALL_REGISTERS}
         return _Plan(tiles, splits, common, tile, merge)
 
-    def _split(self, kernel: Any, a: Attention, plan: _Plan, rest: tuple[Tensor, ...], **meta: Any) -> None:
+    def _split(
+        self,
+        kernel: Any,
+        a: Attention,
+        sequences: Tensor | None,
+        plan: _Plan,
+        rest: tuple[Tensor, ...],
+        **meta: Any,
+    ) -> None:
         length = a.keys.shape[2]
         reach = min(a.window - 1, length) if a.window else length
         args = (
             *map(_view, (a.q, a.keys, a.values)),
             *_view(a.kinds),
+            sequences,
             *map(_view, (a.span, a.gates)),
             *(length, reach, a.q.shape[1], *_scoring(a)),
             *map(_view, rest),

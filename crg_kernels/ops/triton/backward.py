@@ -58,6 +58,7 @@ def differentiate_split(
     values: tl.tuple,
     kinds: tl.tensor,
     kinds_stride: tl.tensor,
+    sequences: tl.tensor,
     span: tl.tuple,
     gates: tl.tuple,
     length: tl.tensor,
@@ -78,7 +79,8 @@ def differentiate_split(
     """One split's part of dq."""
     b, kv, r, h, exists = tile_queries(rows, HEADS, GROUP, QUERIES)
     start, end = split_spans(at(span, (b, r)), exists, length, reach, KEYS)
-    kinds = at((kinds, kinds_stride), (b,))
+    sequence = b if sequences is None else tl.load(sequences + b)
+    kinds = at((kinds, kinds_stride), (sequence,))
     heads = (b, r, h)
     queries, g = load_rows(at(q, heads), exists, SIZE), load_rows(at(grad, heads), exists, SIZE)
     g_vis, g_txt = load_pair(at(gates, heads), exists)
@@ -98,7 +100,7 @@ def differentiate_split(
         kind = read_kinds(kinds, begin + tl.arange(0, KEYS), stop)
         for offset in range(begin, stop, KEYS):
             position = offset + tl.arange(0, KEYS)
-            k, v = read_cache(keys, values, (b, kv, position), kind, SIZE)
+            k, v = read_cache(keys, values, (sequence, kv, position), kind, SIZE)
             scores = score(dot(queries, tl.trans(k)), scale, softcap)
             seen = visible(position, kind, start, end)
             weights = _weight(tl.where(seen, scores, float("-inf")), top[:, None])

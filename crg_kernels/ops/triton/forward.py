@@ -37,6 +37,7 @@ def attend_split(
     values: tl.tuple,
     kinds: tl.tensor,
     kinds_stride: tl.tensor,
+    sequences: tl.tensor,
     span: tl.tuple,
     gates: tl.tuple,
     length: tl.tensor,
@@ -56,7 +57,8 @@ def attend_split(
     """One split's top score, total weight and unnormalised output: (O_vis, O_txt), or their gated sum."""
     b, kv, r, h, exists = tile_queries(rows, HEADS, GROUP, QUERIES)
     start, end = split_spans(at(span, (b, r)), exists, length, reach, KEYS)
-    kinds = at((kinds, kinds_stride), (b,))
+    sequence = b if sequences is None else tl.load(sequences + b)
+    kinds = at((kinds, kinds_stride), (sequence,))
     queries = load_rows(at(q, (b, r, h)), exists, SIZE)
     g_vis, g_txt = load_pair(at(gates, (b, r, h)), exists)
 
@@ -69,7 +71,7 @@ def attend_split(
         kind = read_kinds(kinds, begin + tl.arange(0, KEYS), stop)
         for offset in range(begin, stop, KEYS):
             position = offset + tl.arange(0, KEYS)
-            k, v = read_cache(keys, values, (b, kv, position), kind, SIZE)
+            k, v = read_cache(keys, values, (sequence, kv, position), kind, SIZE)
             scores = score(dot(queries, tl.trans(k)), scale, softcap)
             scores = tl.where(visible(position, kind, start, end), scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))

@@ -7,11 +7,9 @@ from torch import nn
 from transformers import DynamicCache
 from transformers.activations import SiLUActivation
 
-from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.anatomy import MROPE_DECODERS, Anatomy
 from crg_kernels.runtime.fused.provenance import Modified, stock_code
 
-_MROPE_DECODERS = ("Qwen2VLTextModel", "Qwen2_5_VLTextModel", "Qwen3VLTextModel")
-_DECODERS = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", *_MROPE_DECODERS)
 _PLAIN_MODULES = (nn.Linear, nn.SiLU, SiLUActivation, nn.Embedding, nn.ModuleList)
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head")
@@ -40,7 +38,7 @@ class Stack:
 
     def __init__(self, anatomy: Anatomy) -> None:
         decoder, self.head, self.norm = anatomy.decoder, anatomy.head, anatomy.norm
-        if not is_llama_shaped(anatomy):
+        if not anatomy.is_llama_shaped:
             raise NotFusable(f"{type(decoder).__name__} is not a Llama, Mistral, Qwen2 or Qwen3 decoder")
         _require_known_parts(anatomy)
         modules = [*decoder.modules(), self.head]
@@ -72,7 +70,7 @@ class Stack:
         self.heads, self.kv_heads = (
             len(x.weight) // self.head_size for x in (attention.q_proj, attention.k_proj)
         )
-        self.mrope = type(decoder).__name__ in _MROPE_DECODERS
+        self.mrope = type(decoder).__name__ in MROPE_DECODERS
         self.norms_qk = hasattr(attention, "q_norm")
         self.windows = [getattr(x, "sliding_window", 0) for x in DynamicCache(config=decoder.config).layers]
         # A captured pass holds all of these by value.
@@ -82,11 +80,6 @@ class Stack:
             (self.device, self.dtype, self.windows),
             code,
         )
-
-
-def is_llama_shaped(anatomy: Anatomy) -> bool:
-    kind = type(anatomy.decoder)
-    return kind.__name__ in _DECODERS and kind.__module__.startswith("transformers.models.")
 
 
 def _require_known_parts(anatomy: Anatomy) -> None:

@@ -1,18 +1,20 @@
 """Buffers and captured passes, which outlive a request so that the next one captures nothing."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from crg_kernels import meter
-from crg_kernels.ops import Kernels
-from crg_kernels.runtime.fused.passes import Passes
+from crg_kernels.ops import TEXT, Kernels
+from crg_kernels.runtime.fused.passes import Passes, Sizes
 from crg_kernels.runtime.fused.stack import Stack
 from crg_kernels.runtime.interface import Needs
 
@@ -24,49 +26,55 @@ Region = Callable[[Kernels], None]
 class Workspace(Passes):
     """One request at a time runs in it."""
 
-    def __init__(self, stack: Stack, kernels: Kernels, key: tuple[int, tuple[int, ...], int, int]) -> None:
-        batch, layers, depth, self.carry = self.key = key
-        self._pads = stack.device.type in PADDING_DEVICES
-        first = layers[0]
+    angle_table: Tensor  # [seat, capacity, 2, D / 2]: RoPE's cosines and sines.
+
+    def __init__(self, stack: Stack, kernels: Kernels, sizes: Sizes) -> None:
         with torch.inference_mode(False):
-            dtype = kernels.activation_dtype(stack.dtype)
-            super().__init__(stack, dtype, batch, first, self.padded(depth), self.carry)
+            super().__init__(stack, kernels.activation_dtype(stack.dtype), sizes)
         self.kernels, self.capacity = kernels, 0
         self._captured: dict[tuple[object, ...], Callable[[], None]] = {}
 
-    def padded(self, slots: int) -> int:
-        return 1 << (slots - 1).bit_length() if self._pads else slots
+    def padded(self, rows: int) -> int:
+        return _padded(rows, self.stack.device)
 
-    def padded_carry(self, slots: int) -> int:
-        return self.carry if self._pads and slots else slots
-
-    def reserve(self, length: int, keep: int) -> None:
-        """Make room for `length` cached positions, of which the first `keep` are in use."""
+    def reserve(self, length: int, keep: bool) -> bool:
+        """Make room for `length` positions, and say whether that took new buffers."""
         grain = max(256, (1 << length.bit_length()) // 8)
-        capacity = -(-length // grain) * grain
+        capacity = math.ceil(length / grain) * grain
         # Only the torch backend reads the unused part, so only there does a roomy cache change anything.
-        if capacity <= self.capacity <= capacity * (1 if self.kernels.name == "torch" else 8):
-            return
-        stack, old = self.stack, self.cache[..., :keep, :] if keep else None
+        is_too_roomy = self.capacity > capacity * (1 if self.kernels.name == "torch" else 8)
+        if capacity <= self.capacity and (keep or not is_too_roomy):
+            return False
+        stack, seats = self.stack, self.sizes.seats
+        old = (self.cache, self.kinds) if keep else None
         self._captured.clear()
         self.capacity, self.cache = 0, self.logits.new_empty(0)
         with torch.inference_mode(False):
-            shape = (len(stack.layers), 2, self.batch, stack.kv_heads, capacity, stack.head_size)
+            shape = (len(stack.layers), 2, seats, stack.kv_heads, capacity, stack.head_size)
             self.cache = torch.empty(shape, dtype=stack.dtype, device=stack.device)
-            self.kinds = self.cache.new_zeros((self.batch, capacity), dtype=torch.int8)
+            self.kinds = self.cache.new_full((seats, capacity), TEXT, dtype=torch.int8)
+            self.angle_table = self.angles.new_zeros((seats, capacity, *self.angles.shape[1:]))
         self.capacity = capacity
         if old is not None:
-            self.cache[..., :keep, :] = old
+            old_cache, old_kinds = old
+            self.cache[..., : old_kinds.shape[1], :] = old_cache
+            self.kinds[:, : old_kinds.shape[1]] = old_kinds
+        return True
 
-    def run_forward(self, probes: int, gated: int, splits: bool, start: int = 0) -> None:
-        start = max(start, self.first)
-        region = partial(self.forward, probes=probes, gated=gated, splits=splits, start=start)
-        self._run((probes, gated, splits, start), region, self.kernels.capture)
+    def run_lower_layers(self, rows: int) -> None:
+        if self.first:
+            rows = self.padded(rows)
+            self._run(("lower", rows), partial(self.lower_layers, rows=rows), self.kernels.capture)
 
-    def run_backward(self, slots: int) -> None:
-        timed = meter.is_recording()
+    def run_upper_layers(self, rows: int, start: int, splits: bool) -> None:
+        rows = self.padded(rows)
+        region = partial(self.upper_layers, rows=rows, start=start, splits=splits)
+        self._run(("upper", rows, start, splits), region, self.kernels.capture)
+
+    def run_backward(self, rows: int) -> None:
+        rows, timed = self.padded(rows), meter.is_recording()
         capture = partial(_capture_timing_effects, self.kernels) if timed else self.kernels.capture
-        self._run(("backward", slots, timed), partial(self.backward, slots=slots), capture)
+        self._run(("backward", rows, timed), partial(self.backward, rows=rows), capture)
 
     def _run(
         self, key: tuple[object, ...], region: Region, capture: Callable[..., Callable[[], None]]
@@ -91,9 +99,11 @@ class Pool:
         self._lock = threading.RLock()
 
     @contextmanager
-    def borrow(self, batch: int, needs: Needs) -> Iterator[Workspace]:
-        key = (batch, needs.layers, needs.depth, needs.carry)
-        workspace = self._take(key) or Workspace(self.stack, self.kernels, key)
+    def borrow(self, needs: Needs) -> Iterator[Workspace]:
+        rows = _padded(needs.probes + needs.pending, self.stack.device)
+        pending = _padded(needs.pending, self.stack.device)
+        sizes = Sizes(needs.seats, needs.layers, rows, pending, needs.effects)
+        workspace = self._take(sizes) or Workspace(self.stack, self.kernels, sizes)
         yield workspace  # After an error it is dropped, in whatever state it is.
         if self.stack.device.type == "cuda":  # The next request may run on another stream.
             torch.cuda.current_stream(self.stack.device).synchronize()
@@ -105,10 +115,10 @@ class Pool:
             while self._idle:
                 self._idle.pop().close()
 
-    def _take(self, key: tuple[object, ...]) -> Workspace | None:
+    def _take(self, sizes: Sizes) -> Workspace | None:
         with self._lock:
             for workspace in reversed(self._idle):
-                if workspace.key == key:
+                if workspace.sizes == sizes:
                     self._idle.remove(workspace)
                     return workspace
             if self._idle:
@@ -116,23 +126,31 @@ class Pool:
         return None
 
 
+def _padded(rows: int, device: torch.device) -> int:
+    return 1 << (rows - 1).bit_length() if device.type in PADDING_DEVICES else rows
+
+
 def _capture_timing_effects(
     kernels: Kernels, region: Region, device: torch.device, beside: object
 ) -> Callable[[], None]:
     """Capture a region in pieces, so that a profile can time the kernel that yields the effects."""
-    calls: list[tuple[str, tuple[Tensor, ...]]] = []
+    calls: list[methodcaller] = []
+    phases: list[str] = []
 
     class Recorder:
-        def __getattr__(self, name: str) -> Any:
-            return lambda *arguments: calls.append((name, arguments))
+        def __getattr__(self, kernel: str) -> Any:
+            phases.append("effects" if kernel == "attention_backward" else "gradient")
+            return lambda *args, **kwargs: calls.append(methodcaller(kernel, *args, **kwargs))
 
-    def replay(group: list[tuple[str, tuple[Tensor, ...]]], kernels: Kernels) -> None:
-        for name, arguments in group:
-            getattr(kernels, name)(*arguments)
+    def replay(group: list[methodcaller], kernels: Kernels) -> None:
+        for call in group:
+            call(kernels)
 
     region(Recorder())  # type: ignore[arg-type]
-    groups = groupby(calls, lambda call: "effects" if call[0] == "attention_backward" else "gradient")
-    pieces = [(name, kernels.capture(partial(replay, list(group)), device, beside)) for name, group in groups]
+    pieces = []
+    for phase, group in groupby(zip(phases, calls, strict=True), itemgetter(0)):
+        piece = partial(replay, [call for _, call in group])
+        pieces.append((phase, kernels.capture(piece, device, beside)))
 
     def run() -> None:
         for name, piece in pieces:

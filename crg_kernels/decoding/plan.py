@@ -1,0 +1,60 @@
+"""What a loop will do, worked out once from the method and the call."""
+
+from crg_kernels.config import CRGConfig
+from crg_kernels.decoding.lookahead import Lookahead
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.vocabulary import Vocabulary
+from crg_kernels.runtime.interface import Needs
+
+
+class Plan:
+    """For up to `seats` sequences at once, each of which is expected to grow by `steps` at most."""
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        config: CRGConfig,
+        vocabulary: Vocabulary,
+        seats: int = 1,
+        steps: int = 1,
+        keeps_routes: bool = False,
+    ) -> None:
+        self.anatomy, self.method, self.vocabulary = anatomy, config.method, vocabulary
+        self.seats, self.keeps_routes = seats, keeps_routes
+        self.lookahead = Lookahead.plan(config, seats, anatomy.model.device.type)
+        self.lockstep = False  # Whether all sequences emit each position together.
+        self.padding: int | None = None  # If set, a sequence that has ended is fed it until the longest ends.
+
+        self.gated_layers = self.method.layers_in(anatomy)
+        scored_layers = anatomy.scored_layers if keeps_routes else ()
+        both = self.gated_layers + scored_layers
+        layers = anatomy.attention_between(min(both), max(both))
+        self.gates_shape = (len(layers), anatomy.heads, 2)
+        first_gated = layers.index(self.gated_layers[0])
+        self.gated = slice(first_gated, first_gated + len(self.gated_layers))  # These two index `layers`.
+        self.scored = slice(len(layers) - len(scored_layers), None)
+
+        gated_forward = self.method.needs_gated_forward
+        hooked_layers = self.gated_layers if self.method.overrides("attend") else ()
+        self.needs = Needs(
+            layers,
+            config.backend,
+            config.decoder,
+            effects=keeps_routes or (gated_forward and self.method.needs_effects),
+            gated_forward=gated_forward,
+            seats=seats,
+            steps=steps,
+            probes=self.lookahead.most_probes(seats),
+            pending=seats * (self.lookahead.depth if gated_forward or keeps_routes else 1),
+            attention_hooks=dict.fromkeys(hooked_layers, self.method.attend),
+        )
+
+    @property
+    def second_needs(self) -> Needs | None:
+        """Those of the method's second prompt, which is decoded plainly."""
+        if not self.method.overrides("second_prompt"):
+            return None
+        return self.needs._replace(effects=False, gated_forward=False, pending=1, attention_hooks=None)
+
+    def go_in_lockstep(self, pad: int | None) -> None:
+        self.lockstep, self.lookahead, self.padding = True, Lookahead(), pad or 0

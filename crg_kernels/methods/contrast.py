@@ -1,0 +1,79 @@
+"""Route contrast, the default: it demotes a new word that is as likely with the visual routes off."""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crg_kernels.methods.base import PLAUSIBLE, Method, Position, plausible
+from crg_kernels.methods.settings import Strength
+from crg_kernels.models.vocabulary import Vocabulary, is_new_content_word
+
+_HORIZON = 128  # Later on, few new words are grounded, and demoting them drives the model into loops.
+
+
+class RouteContrast(Method):
+    """Its state is the set of words that the prompt and the answer have used."""
+
+    name = "contrast"
+    needs_effects = False
+    margin = reach = -math.log(PLAUSIBLE)
+
+    contrast: Strength = 3.0
+    evidence: Strength = 0.75  # The nats that a content word must owe to the visual routes.
+
+    @property
+    def needs_gated_forward(self) -> bool:
+        return self.contrast > 0
+
+    def default_layers(self, model_config: Any) -> tuple[int, int]:
+        count = model_config.get_text_config(decoder=True).num_hidden_layers
+        return count // 2, count - 1
+
+    def prepare(self, vocabulary: Vocabulary) -> None:
+        vocabulary.load()
+
+    def start(self, prompt: tuple[int, ...], vocabulary: Vocabulary) -> frozenset[str]:
+        return frozenset(vocabulary.word(token) for token in set(prompt))
+
+    def advance(self, position: Position, token: int) -> frozenset[str]:
+        if position.step >= _HORIZON:
+            return position.state
+        return position.state | {position.vocabulary.word(token)}
+
+    def acts(self, position: Position) -> bool:
+        vocabulary, token = position.vocabulary, position.likeliest
+        has_plausible_rival = position.lead <= -math.log(PLAUSIBLE)
+        return (
+            position.step < _HORIZON
+            and has_plausible_rival
+            and vocabulary.opens_content(token)
+            and is_new_content_word(vocabulary.word(token), position.state)
+        )
+
+    def gates(self, effects: Tensor) -> Tensor:
+        gates = torch.ones_like(effects)
+        gates[..., 0].zero_()
+        return gates
+
+    def combine(self, position: Position, gated_logits: Tensor) -> Tensor:
+        logits = position.logits
+        evidence = logits.log_softmax(-1) - gated_logits.log_softmax(-1)
+        opens_content = position.vocabulary.content_mask(len(logits), logits.device)
+        loss = self.contrast * (self.evidence - evidence).clamp(min=0) * opens_content
+        # A token that repeats a pair gains nothing on the likeliest, or the model would escape into a loop.
+        if repeats := _earlier_followers(position):
+            loss[repeats] = loss[repeats].maximum(loss[position.likeliest])
+        # The plausible tokens share out their old total probability, and all others keep theirs.
+        is_plausible = plausible(logits)
+        kept = logits.masked_fill(~is_plausible, -torch.inf)
+        return torch.where(is_plausible, (kept - loss).log_softmax(-1) + kept.logsumexp(-1), logits)
+
+
+def _earlier_followers(position: Position) -> list[int]:
+    """The tokens that have already come after the latest one."""
+    tokens = position.prompt + position.answer
+    followers = {second for first, second in pairwise(tokens) if first == tokens[-1]}
+    return [token for token in followers if token < len(position.logits)]  # A placeholder may have no logit.

@@ -1,0 +1,66 @@
+"""Finding a method by its name, and naming one in stored files."""
+
+import hashlib
+import inspect
+import pkgutil
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from crg_kernels.errors import InputError
+from crg_kernels.methods import PAI, VCD, Method, RandomHeads, RouteContrast, RouteGating, Ungated
+
+# Settings alone select the first of these that has them all.
+BUILT_IN: dict[str, type[Method]] = {
+    kind.name: kind for kind in (RouteContrast, RouteGating, VCD, PAI, RandomHeads, Ungated)
+}
+PLUS_VCD = "+vcd"
+
+
+def method_class(name: str) -> Any:
+    """A built-in name or module:Class, either of which may end in +vcd."""
+    if name.endswith(PLUS_VCD):
+        return with_vcd(method_class(name.removesuffix(PLUS_VCD)))
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if ":" not in name:
+        raise InputError(f"There is no method {name!r}. Choose from {', '.join(BUILT_IN)} or module:Class.")
+    try:
+        kind = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Cannot load the method {name}: {error}. Is its module on the path?") from error
+    if not (isinstance(kind, type) and issubclass(kind, Method)):
+        raise InputError(f"{name} is not a subclass of crg.Method.")
+    return kind
+
+
+@cache
+def with_vcd(kind: type[Method]) -> type[Method]:
+    """The method whose logits are VCD's positive branch."""
+    if kind.second_prompt is not Method.second_prompt:
+        raise InputError(f"{kind.name} has a second prompt of its own, so VCD cannot go on top of it.")
+    fields = {"name": kind.name + PLUS_VCD, "__module__": __name__}
+    return type(f"{kind.__name__}WithVCD", (kind, VCD), fields)
+
+
+def describe(method: Method) -> dict[str, Any]:
+    """All of a method that decides its answers: its name, its settings and, for a user's, its code."""
+    description = {"method": method.name, **method.settings}
+    users_classes = [
+        kind
+        for kind in type(method).__mro__
+        if issubclass(kind, Method) and not kind.__module__.startswith("crg_kernels.")
+    ]
+    if users_classes:
+        sources = b"".join(map(_source, users_classes))
+        description["code"] = hashlib.sha256(sources).hexdigest()[:32]
+    return description
+
+
+def _source(kind: type) -> bytes:
+    """Its whole file, as it may call anything there. A class from a notebook has only its bytecode."""
+    try:
+        return Path(inspect.getfile(kind)).read_bytes()
+    except (TypeError, OSError):
+        functions = filter(inspect.isfunction, vars(kind).values())
+        return b"".join(function.__code__.co_code for function in functions)
