@@ -119,7 +119,7 @@ class Job:
         call.request_id, call.is_question = request.id, request.question
         return Task((request, label), call, prefills[""], prefills.get(repr(method)))
 
-    def _record(self, request: Request, label: str, outcome: Outcome | InputError) -> Record:
+    def _record(self, request: Request, label: str, outcome: Any) -> Record:
         record = {"id": request.id, "method": label} | request.fields()
         if isinstance(outcome, InputError | NumericalError):
             return record | {"error": str(outcome)}
@@ -128,7 +128,7 @@ class Job:
         record |= {
             "text": self._prefiller.chat.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip(),
             "tokens": len(tokens),
-            "changed": int((tokens != outcome.proposals).sum()),
+            "changed": int(tokens.ne(outcome.proposals).sum()),
             "cut_off": int(tokens[-1]) not in (eos if isinstance(eos, list) else [eos]),
         }
         if self._describe:
