@@ -1,22 +1,57 @@
 """Running the product and the reference, and comparing them."""
 
+import pytest
 import torch
 
 import crg_kernels as crg
+from tests import checkpoint
 
-CONFIG = crg.CRGConfig(preset="paper", layers=(1, 3), max_heads=4)
+
+class BothRoutes(crg.RouteGating):
+    """A user's method, which gates both routes, and above 1 too."""
+
+    def gates(self, effects):
+        return 1 + 0.5 * torch.tanh(effects / effects.abs().amax((-3, -2, -1), keepdim=True))
+
+
+PROCESSOR = checkpoint.processor()
+PAPER = crg.CRGConfig(preset="paper", layers=(1, 3), max_heads=4)
+METHODS = {
+    "default": crg.CRGConfig(),
+    "paper": PAPER,
+    "own": crg.CRGConfig(method=BothRoutes(), layers=(1, 3)),
+    "vcd": crg.CRGConfig(method="vcd"),
+    "pai": crg.CRGConfig(method="pai"),
+    "random": crg.CRGConfig(method="random-heads", share=0.5),
+    "paper+vcd": crg.CRGConfig(method="gating+vcd"),
+    "none": crg.CRGConfig(method="none"),
+}
+CONFIG = PAPER  # What the functions below run. The `method` fixture changes it.
 DECODERS = ["fused", "general"]
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_routes": True}
+over_every_method = pytest.mark.parametrize("method", METHODS, indirect=True)
+over_both_main_methods = pytest.mark.parametrize("method", ["default", "paper"], indirect=True)
+
+
+def enable(model, **settings):
+    if settings.get("decoder") == "fused" and CONFIG.method.overrides("attend"):
+        pytest.skip("only the general decoder runs this method")
+    return crg.enable(model, **{"processor": PROCESSOR, "config": CONFIG} | settings)
 
 
 def gated(model, inputs, steps=10, settings=None, **options):
-    with crg.enable(model, config=CONFIG, **settings or {}):
+    with enable(model, **settings or {}):
         return model.generate(**inputs, max_new_tokens=steps, **EVERYTHING | options)
 
 
 def reference(model, inputs, steps=10, settings=None, **options):
+    """For a method that the reference lacks, our plainest path. tests/methods holds that to its formulas."""
     config = CONFIG.replace(**settings or {})
-    return crg.reference.generate(model, inputs, config, steps, return_dict_in_generate=True, **options)
+    if not crg.reference.supports(config):
+        plainest = {"decoder": "general", "backend": "torch", "lookahead": 0}
+        return gated(model, inputs, steps, (settings or {}) | plainest, **options)
+    options = {"processor": PROCESSOR, "return_dict_in_generate": True} | options
+    return crg.reference.generate(model, inputs, config, steps, **options)
 
 
 def stock(model, inputs, steps=10, **options):
@@ -38,7 +73,8 @@ def assert_same(got, expected, rows=slice(None), tolerance=1e-4):
     steps = logits_of(expected).shape[1]
     assert logits_of(got).shape[1] == steps
     assert got.sequences[rows, -steps:].tolist() == expected.sequences[:, -steps:].tolist()
-    assert relative_error(logits_of(got)[rows], logits_of(expected)) < tolerance
+    ours, theirs = (x.nan_to_num(neginf=0) for x in (logits_of(got)[rows], logits_of(expected)))
+    assert relative_error(ours, theirs) < tolerance
     ours, theirs = (getattr(output, "routes", output) for output in (got, expected))
     both = [torch.stack([routes.visual, routes.text], -1) for routes in (ours, theirs)]
     assert relative_error(both[0][rows], both[1]) < tolerance
@@ -59,7 +95,7 @@ def assert_close_on_the_same_tokens(model, inputs, tolerance, settings=None):
     )
     assert relative_error(got.routes.visual, expected.visual) < tolerance
     assert relative_error(got.routes.text, expected.text) < tolerance
-    assert (got.routes.gates < 1).any()
+    assert got.routes.acted.any()
 
 
 def cache_of(output):

@@ -26,6 +26,15 @@ def checkpoint_folder(tmp_path_factory):
 
 
 @pytest.fixture
+def method(request, monkeypatch):
+    """Makes the functions of `checks` run the method with which the test is parametrised."""
+    from tests import checks
+
+    monkeypatch.setattr(checks, "CONFIG", checks.METHODS[request.param])
+    return checks.CONFIG.method
+
+
+@pytest.fixture
 def photo(tmp_path):
     """Different in every direction and channel, so that a rotation or a lost channel shows."""
     from PIL import Image

@@ -73,8 +73,8 @@ def test_unit_gates_give_the_stock_logits(model, processor, decoder):
 
 def test_by_default_a_yes_no_answer_is_left_alone(model, processor):
     inputs = ask(processor, "chelsea", "Is there a cat in the image?")
-    output = checks.gated(model, inputs, 1, PAPER | {"preset": None})
-    yes, _ = Vocabulary(crg.CRGConfig(objective="yes_no"), model).yes_no
+    output = checks.gated(model, inputs, 1, PAPER | {"preset": None, "processor": processor})
+    yes, _ = Vocabulary(model).yes_no()
     assert output.sequences[0, -1] == yes
     assert (output.routes.gates == 1).all()
 

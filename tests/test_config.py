@@ -53,10 +53,22 @@ def test_settings_are_frozen_and_hashable_even_from_lists():
 
 
 def test_the_paper_preset():
-    config = crg.CRGConfig(preset="paper")
-    assert (config.max_heads, config.gamma, config.scope, config.trigger) == (11, 0.5, "range", "all")
-    assert (config.conflict_a, config.conflict_b, config.objective) == ((0.5, 1), (0, 0.5), "token")
-    assert not config.spares_answers
+    assert (
+        crg.CRGConfig(preset="paper")
+        == crg.CRGConfig(method="gating")
+        == crg.CRGConfig(method=crg.RouteGating())
+    )
+    assert crg.CRGConfig(preset="paper").method.settings == {
+        "layers": None,
+        "max_heads": 11,
+        "gamma": 0.5,
+        "conflict_a": (0.5, 1),
+        "conflict_b": (0, 0.5),
+        "scope": "range",
+        "objective": "token",
+        "trigger": "all",
+        "spare_yes_no": False,
+    }
 
 
 @pytest.mark.parametrize(
@@ -77,43 +89,86 @@ def test_default_layers(kind, count, width, expected):
         "num_attention_heads": 4,
         "num_key_value_heads": 4,
     }
-    layers = crg.CRGConfig("paper").layer_range(getattr(transformers, kind)(text_config=text))
-    assert (layers[0], layers[-1]) == expected
+    assert crg.RouteGating().default_layers(getattr(transformers, kind)(text_config=text)) == expected
 
 
 @pytest.mark.parametrize(
-    "settings", [{"preset": "paper"}, {"max_heads": 11}, {"trigger": "all"}, {"contrast": 0}], ids=str
+    ("settings", "name"),
+    [
+        ({}, "contrast"),
+        ({"layers": (1, 2)}, "contrast"),
+        ({"contrast": 0}, "contrast"),
+        ({"evidence": 1}, "contrast"),
+        ({"max_heads": 0}, "gating"),
+        ({"trigger": "first", "layers": (1, 2)}, "gating"),
+        ({"alpha": 2}, "vcd"),
+        ({"boost": 1}, "pai"),
+        ({"share": 0.3, "gamma": 1}, "random-heads"),
+    ],
+    ids=str,
 )
-def test_a_setting_of_head_gating_chooses_that_method(settings):
-    assert crg.CRGConfig(layers=(1, 2)).contrast > 0
-    for config in (crg.CRGConfig(**settings), crg.CRGConfig().replace(**settings)):
-        assert config.gates_heads
-        assert config.contrast == 0
-        assert crg.CRGConfig(**dataclasses.asdict(config)) == config == config.replace(lookahead="auto")
-    assert not crg.CRGConfig(max_heads=0).intervenes
+def test_a_setting_selects_its_method_and_is_never_ignored(settings, name):
+    for config in (crg.CRGConfig(**settings), crg.CRGConfig(lookahead=2).replace(**settings)):
+        assert config.method.name == name
+        assert {setting: getattr(config, setting) for setting in settings} == settings
 
 
-@pytest.mark.parametrize("settings", [{"preset": "paper"}, {"gamma": 0.7}], ids=str)
-def test_contrast_does_not_mix_with_head_gating(settings):
-    with pytest.raises(crg.InputError, match="instead of head gating"):
-        crg.CRGConfig(contrast=1, **settings)
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"contrast": 1, "gamma": 0.7}, "contrast to contrast, gamma to gating"),
+        ({"contrast": 0, "max_heads": 3}, "different methods"),
+        ({"preset": "paper", "evidence": 1}, "gating has no setting 'evidence'"),
+        ({"preset": "paper", "method": "vcd"}, "is for gating"),
+        ({"method": "none", "gamma": 1}, "none has no setting 'gamma'"),
+        ({"method": "gate"}, "Choose from contrast, gating"),
+        ({"method": "json:JSONDecoder"}, "not a subclass"),
+        ({"method": "no_such_module:Mine"}, "Cannot load"),
+        ({"method": "pai+vcd"}, "second prompt of its own"),
+    ],
+    ids=str,
+)
+def test_settings_of_two_methods_are_an_error(settings, message):
+    with pytest.raises(crg.InputError, match=message):
+        crg.CRGConfig(**settings)
 
 
-def test_a_preset_file_loads_and_explicit_settings_override_it(tmp_path):
-    stored = crg.CRGConfig(layers=(1, 2), gamma=0.7, conflict_a=None)
-    path = tmp_path / "mine.json"
-    path.write_text(json.dumps({"format_version": 1, "settings": stored.method}), encoding="utf-8-sig")
+def test_settings_beside_an_instance_apply_to_a_copy_of_it():
+    class Mine(crg.RouteGating):
+        strength: float = 1.0
+
+    mine = Mine(strength=2)
+    config = crg.CRGConfig(method=mine, gamma=0.7)
+    assert (config.method, config.method.name, mine.gamma) == (Mine(strength=2, gamma=0.7), "Mine", 0.5)
+    assert crg.CRGConfig(method=mine).method is mine
+    with pytest.raises(crg.InputError, match="strength must be a valid number"):
+        crg.CRGConfig(method=mine, strength="much")
+
+
+@pytest.mark.parametrize(
+    ("version", "settings"),
+    [
+        (2, {"method": "gating", "spare_yes_no": True}),
+        (1, {"preset": None, "contrast": 0.0, "evidence": 0.75, "max_heads": 11}),
+        (1, {}),
+    ],
+)
+def test_a_preset_file_loads_and_explicit_settings_override_it(tmp_path, version, settings):
+    own = {"layers": [1, 2], "gamma": 0.7, "conflict_a": None}
+    stored, path = crg.CRGConfig(**own), tmp_path / "mine.json"
+    path.write_text(json.dumps({"format_version": version, "settings": settings | own}), encoding="utf-8-sig")
     assert crg.CRGConfig(preset=path) == crg.CRGConfig(preset=str(path)) == stored
-    changed = crg.CRGConfig(lookahead=2, max_heads=3).replace(preset=path, gamma=0.4)
+    changed = crg.CRGConfig(lookahead=2).replace(preset=path, gamma=0.4)
     assert changed == stored.replace(gamma=0.4, lookahead=2)
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"format_version": 2, "settings": {}}', "format_version is 2"),
+        ('{"format_version": 3, "settings": {}}', "format_version is 3"),
         ('{"format_version": 1, "settings": {"gama": 1}}', "Did you mean gamma"),
-        ('{"format_version": 1, "settings": {"preset": "mine.json"}}', "not a preset"),
+        ('{"format_version": 1, "settings": {"preset": "mine.json"}}', "preset must be null"),
+        ('{"format_version": 2, "settings": {"method": "os:system"}}', "method must be one of"),
         ('{"format_version": 1,\n"settings": {', "line 2"),
     ],
 )

@@ -56,7 +56,7 @@ def test_the_cache_grows_under_captured_graphs():
 def test_threads_do_not_share_a_graph():
     model, _ = placed("llava")
     requests = [tiny.cast(tiny.inputs(seed=seed), "cuda") for seed in range(8)]
-    crg.enable(model, config=checks.CONFIG, **TRITON)
+    checks.enable(model, **TRITON)
 
     def run(inputs):
         return model.generate(**inputs, max_new_tokens=16).tolist()

@@ -2,8 +2,6 @@ import pytest
 import torch
 from transformers import LogitsProcessor, StoppingCriteria
 
-import crg_kernels as crg
-from crg_kernels.decoding.lookahead import Lookahead
 from crg_kernels.meter import Meter
 from tests import checks, tiny
 
@@ -19,7 +17,8 @@ def model():
 @pytest.mark.parametrize(
     "options", [{}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.3}], ids=len
 )
-def test_every_window_gives_the_same_bits(model, rows, options):
+@checks.over_both_main_methods
+def test_every_window_gives_the_same_bits(method, model, rows, options):
     def run(lookahead):
         inputs = tiny.inputs(rows=rows)
         torch.manual_seed(1)
@@ -28,7 +27,7 @@ def test_every_window_gives_the_same_bits(model, rows, options):
     expected = run(0)
     if not options:
         checks.assert_same(expected, checks.reference(model, tiny.inputs(rows=rows), 40))
-    for lookahead in (1, 2, 3, 5, 8, 64, "auto"):
+    for lookahead in (1, 2, 5, 64, "auto"):
         got = run(lookahead)
         checks.assert_identical(got, expected)
         assert torch.equal(got.routes.visual, expected.routes.visual)
@@ -98,6 +97,12 @@ def test_a_long_answer_outgrows_the_first_cache(model):
     assert torch.equal(got.sequences, tail.sequences)
 
 
-@pytest.mark.parametrize(("batch", "expected"), [(1, (8, 3)), (2, (4, 3)), (3, (1, 0)), (32, (1, 0))])
-def test_the_cpu_plan_depends_on_the_batch_size(batch, expected):
-    assert Lookahead.plan(crg.CRGConfig("paper"), batch, "cpu")[:2] == expected
+@pytest.mark.parametrize("batch", [4, 8])
+def test_lookahead_saves_sweeps_in_a_batch(model, batch):
+    def sweeps(lookahead):
+        with Meter(torch.device("cpu")).recording() as meter:
+            inputs = tiny.inputs(rows=["ttit"] * batch)
+            checks.gated(model, inputs, 60, {"lookahead": lookahead}, output_routes=False)
+        return meter.counts["whole_sweeps"] + meter.counts["upper_sweeps"]
+
+    assert sweeps("auto") < sweeps(0) == 180

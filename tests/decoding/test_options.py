@@ -56,23 +56,31 @@ def test_with_no_heads_it_only_observes(model, settings):
     checks.assert_same(got, checks.reference(model, INPUTS, 12, {"max_heads": 0}))
 
 
-def test_stateless_processors_apply_to_both_choices(model, settings):
+@checks.over_both_main_methods
+def test_stateless_processors_apply_to_both_choices(method, model, settings):
     rule = transformers.LogitsProcessorList(
         [transformers.RepetitionPenaltyLogitsProcessor(1.7), transformers.NoRepeatNGramLogitsProcessor(2)]
     )
-    expected = checks.reference(model, INPUTS, 20, choose=lambda ids, logits: rule(ids, logits).argmax(-1))
+
+    def choose(ids, logits):
+        rows = zip(ids, logits.split(1), strict=True)
+        return torch.cat([rule(row[row != tiny.PAD][None], scores) for row, scores in rows]).argmax(-1)
+
+    expected = checks.reference(model, INPUTS, 20, choose=choose)
     checks.assert_same(
         checks.gated(model, INPUTS, 20, settings, repetition_penalty=1.7, no_repeat_ngram_size=2), expected
     )
 
 
-def test_sampling_uses_one_noise_for_both_choices(model, settings):
+@checks.over_both_main_methods
+def test_sampling_uses_one_noise_for_both_choices(method, model, settings):
     torch.manual_seed(5)
     seed = int(torch.randint(2**62, ()))
     warp = transformers.TopKLogitsWarper(7)
 
     def choose(ids, logits):
-        return (warp(ids, logits / 0.8) + gumbel(seed, ids.shape[1] - LENGTH, logits)).argmax(-1)
+        noise = torch.stack([gumbel(seed, row, ids.shape[1] - LENGTH, logits[row]) for row in range(2)])
+        return (warp(ids, logits / 0.8) + noise).argmax(-1)
 
     torch.manual_seed(5)
     got = checks.gated(model, INPUTS, 15, settings, do_sample=True, temperature=0.8, top_k=7)
@@ -102,7 +110,8 @@ def test_warpers_after_top_k_give_the_stock_scores(model, options):
     )
 
 
-def test_a_stopped_row_that_writes_on_stays_gated(model, settings):
+@checks.over_every_method
+def test_a_stopped_row_that_writes_on_stays_gated(method, model, settings):
     stop_the_first = [lambda ids, _: torch.tensor([ids.shape[1] > LENGTH + 2, False])]
     checks.assert_same(
         checks.gated(model, INPUTS, 12, settings, stopping_criteria=stop_the_first),
@@ -110,7 +119,8 @@ def test_a_stopped_row_that_writes_on_stays_gated(model, settings):
     )
 
 
-def test_greedy_decoding_leaves_the_random_stream_alone(settings):
+@checks.over_every_method
+def test_greedy_decoding_leaves_the_random_stream_alone(method, settings):
     model = tiny.model()
     state = torch.get_rng_state()
     checks.gated(model, INPUTS, 3, settings)
@@ -136,7 +146,8 @@ def test_with_unit_gates_options_behave_as_in_stock_generate(model, settings):
         assert checks.cache_of(got).get_seq_length() == checks.cache_of(expected).get_seq_length()
 
 
-def test_rows_stop_at_their_own_eos(settings):
+@checks.over_every_method
+def test_rows_stop_at_their_own_eos(method, settings):
     model = tiny.model()
     free = checks.gated(model, INPUTS, 12).sequences[:, LENGTH:].tolist()
     model.generation_config.eos_token_id = [free[0][2], free[1][8]]
@@ -153,14 +164,15 @@ def test_a_generation_config_the_checkpoints_defaults_and_positional_arguments()
     expected = checks.gated(model, INPUTS, 7, repetition_penalty=2.0).sequences
     model.generation_config.repetition_penalty = 2.0
     rest = {name: value for name, value in INPUTS.items() if name != "input_ids"}
-    crg.enable(model, config=checks.CONFIG)
+    checks.enable(model)
     assert torch.equal(
         model.generate(INPUTS["input_ids"], transformers.GenerationConfig(max_length=LENGTH + 7), **rest),
         expected,
     )
 
 
-def test_stop_strings_and_a_streamer_in_a_thread(model):
+@checks.over_every_method
+def test_stop_strings_and_a_streamer_in_a_thread(method, model):
     tokenizer, inputs = checkpoint.processor().tokenizer, tiny.inputs()
     tokens = checks.gated(model, inputs, 20).sequences[0, LENGTH:]
     stop, streamer = (
@@ -176,7 +188,8 @@ def test_stop_strings_and_a_streamer_in_a_thread(model):
         checks.gated(model, inputs, stop_strings=[stop])
 
 
-def test_the_pipeline(checkpoint_folder):
+@checks.over_both_main_methods
+def test_the_pipeline(method, checkpoint_folder):
     pipeline = transformers.pipeline("image-text-to-text", model=str(checkpoint_folder), device="cpu")
     content = [
         {"type": "image", "image": Image.radial_gradient("L").convert("RGB")},
@@ -194,8 +207,9 @@ def test_the_pipeline(checkpoint_folder):
     expected = pipeline.processor.decode(
         checks.reference(pipeline.model, inputs, 12).sequences[0, -12:]
     ).strip()
-    crg.enable(pipeline.model, config=checks.CONFIG)
-    assert answer() == expected != ungated
+    checks.enable(pipeline.model)
+    assert answer() == expected
+    assert expected != ungated or method.name == "contrast"
 
 
 @pytest.mark.parametrize(
@@ -241,8 +255,9 @@ def test_bad_input_is_explained(model, inputs, message):
         checks.gated(model, {}, **inputs)
 
 
-def test_non_finite_values_raise_and_leave_no_trace(model, settings):
-    with crg.enable(model, config=checks.CONFIG, **settings):
+@checks.over_every_method
+def test_non_finite_values_raise_and_leave_no_trace(method, model, settings):
+    with checks.enable(model, **settings):
         expected = model.generate(**INPUTS, max_new_tokens=5, **checks.EVERYTHING)
         with pytest.raises(crg.NumericalError, match="non-finite logits at new token 0"):
             model.generate(**INPUTS | {"pixel_values": INPUTS["pixel_values"] * torch.nan}, max_new_tokens=5)
@@ -251,7 +266,7 @@ def test_non_finite_values_raise_and_leave_no_trace(model, settings):
 
 def test_non_finite_effects_raise():
     model = tiny.model()
-    crg.enable(model, config=checks.CONFIG)
+    checks.enable(model)
 
     def poison(module, args, output):
         if output.requires_grad:

@@ -22,7 +22,8 @@ def run(model, inputs=INPUTS, steps=8, **options):
 
 
 @each_decoder
-def test_disable_restores_the_stock_model_and_others_never_change(decoder):
+@checks.over_both_main_methods
+def test_disable_restores_the_stock_model_and_others_never_change(method, decoder):
     model = tiny.model()
     sibling = type(model)(model.config).eval()  # It shares the config object.
     before, expected, siblings = (
@@ -31,8 +32,8 @@ def test_disable_restores_the_stock_model_and_others_never_change(decoder):
         checks.stock(sibling, INPUTS),
     )
     forward = model(**INPUTS).logits
-    crg.enable(model, config=checks.CONFIG, decoder=decoder)
-    assert not torch.equal(run(model, steps=10).sequences, expected.sequences)
+    checks.enable(model, decoder=decoder)
+    assert run(model, steps=10).routes.acted.any()
     assert torch.equal(model(**INPUTS).logits, forward)
     checks.assert_identical(checks.stock(sibling, INPUTS), siblings)
     crg.disable(model)
@@ -74,9 +75,10 @@ def test_a_generate_that_bypasses_ours_is_reported():
 
 
 @each_decoder
-def test_a_deep_copy_is_gated_and_independent(decoder):
+@checks.over_both_main_methods
+def test_a_deep_copy_is_gated_and_independent(method, decoder):
     model = tiny.model()
-    crg.enable(model, config=checks.CONFIG, decoder=decoder)
+    checks.enable(model, decoder=decoder)
     expected = run(model)
     copied = copy.deepcopy(model)
     model.lm_head.weight.neg_()
@@ -90,7 +92,7 @@ def test_a_deep_copy_is_gated_and_independent(decoder):
 def test_a_model_saved_while_enabled_loads_without_us(tmp_path):
     model = tiny.model()
     model.save_pretrained(tmp_path / "stock")
-    crg.enable(model, config=checks.CONFIG)
+    checks.enable(model)
     run(model)
     model.save_pretrained(tmp_path / "enabled")
     saved = [{x.name: x.read_bytes() for x in (tmp_path / name).iterdir()} for name in ("stock", "enabled")]
@@ -99,9 +101,10 @@ def test_a_model_saved_while_enabled_loads_without_us(tmp_path):
 
 @each_decoder
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_deleting_an_enabled_model_frees_it_at_once(decoder, backend):
+@checks.over_both_main_methods
+def test_deleting_an_enabled_model_frees_it_at_once(method, decoder, backend):
     model = tiny.model()
-    crg.enable(model, config=checks.CONFIG, decoder=decoder, backend=backend)
+    checks.enable(model, decoder=decoder, backend=backend)
     run(model)
     weights = [weakref.ref(weight) for weight in model.parameters()]
     gc.collect()
@@ -115,15 +118,15 @@ def test_deleting_an_enabled_model_frees_it_at_once(decoder, backend):
 
 def test_generate_keeps_its_model_alive_and_an_enabled_model_can_be_pickled():
     expected = checks.gated(tiny.model(), INPUTS, 8)
-    generate = crg.enable(tiny.model(), config=checks.CONFIG).model.generate
+    generate = checks.enable(tiny.model()).model.generate
     checks.assert_identical(generate(**INPUTS, max_new_tokens=8, **checks.EVERYTHING), expected)
-    pickled = pickle.dumps(crg.enable(tiny.model(), config=checks.CONFIG).model)
+    pickled = pickle.dumps(checks.enable(tiny.model()).model)
     checks.assert_identical(run(pickle.loads(pickled)), expected)
 
 
 def test_a_sharded_model_is_refused_before_any_forward(monkeypatch):
     model = tiny.model()
-    crg.enable(model, config=checks.CONFIG)
+    checks.enable(model)
     model._is_fsdp_managed_module = True
     model.register_forward_pre_hook(lambda *_: pytest.fail("The other ranks would wait for this one."))
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
@@ -140,10 +143,11 @@ def test_a_sharded_model_is_refused_before_any_forward(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "decoder"), [("qwen2_5_vl", "fused"), ("qwen2_5_vl", "general"), ("gemma3", "auto")]
 )
-def test_eight_threads_give_their_serial_results(name, decoder):
+@checks.over_both_main_methods
+def test_eight_threads_give_their_serial_results(method, name, decoder):
     model = tiny.model(name)
     requests = [tiny.inputs(name, ["t" + "it" * (1 + n % 3)] * (1 + n % 2), seed=n) for n in range(16)]
-    crg.enable(model, config=checks.CONFIG, decoder=decoder)
+    checks.enable(model, decoder=decoder)
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda inputs: run(model, inputs), requests))
     for inputs, result in zip(requests, results, strict=True):
@@ -154,7 +158,7 @@ def test_eight_threads_give_their_serial_results(name, decoder):
 def test_an_interrupt_at_any_line_leaves_the_model_usable(decoder):
     model = tiny.model()
     before = checks.state_of(model)
-    crg.enable(model, config=checks.CONFIG, decoder=decoder)
+    checks.enable(model, decoder=decoder)
     expected = run(model, steps=3)
 
     def interrupted(line):
@@ -194,7 +198,7 @@ def test_mixed_requests_keep_memory_flat_and_do_not_affect_each_other(decoder, c
     model, order = tiny.model("qwen2_5_vl"), random.Random(0)
     rows = [["tit"], ["tiitt"], ["ttt"], ["tit", "ttttit"], ["tvt"], ["i" + "t" * 300]]
     requests = [tiny.inputs("qwen2_5_vl", x) for x in rows]
-    crg.enable(model, config=checks.CONFIG, decoder=decoder)
+    checks.enable(model, decoder=decoder)
     expected = [run(model, inputs, 4) for inputs in requests]
 
     def held_after(indices):

@@ -80,7 +80,8 @@ def load(request, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("decoder", checks.DECODERS)
-def test_gated_tokens_are_those_with_sdpa(load, decoder):
+@checks.over_both_main_methods
+def test_gated_tokens_are_those_with_sdpa(method, load, decoder):
     inputs = tiny.inputs("llava_next", tiny.PADDED)  # Its window is shorter than the answer's end.
     model, expected = load("llava_next"), checks.reference(tiny.model("llava_next"), inputs, 4)
     checks.assert_same(checks.gated(model, inputs, 4, {"decoder": decoder}), expected)
@@ -91,7 +92,7 @@ def test_gated_tokens_are_those_with_sdpa(load, decoder):
 def test_a_plain_forward_and_gates_by_hand_use_the_models_own_attention(load):
     inputs = tiny.inputs("qwen2_5_vl")
     model, plain = load("qwen2_5_vl"), tiny.model("qwen2_5_vl")
-    with crg.enable(model, config=checks.CONFIG):
+    with checks.enable(model):
         assert checks.relative_error(model(**inputs).logits, plain(**inputs).logits) < 1e-5
     with crg.gated(model, visual=0.3, positions="all"), crg.gated(plain, visual=0.3, positions="all"):
         assert checks.relative_error(model(**inputs).logits, plain(**inputs).logits) < 1e-5

@@ -8,7 +8,6 @@ import crg_kernels as crg
 from tests import checks, tiny
 
 bitsandbytes = pytest.importorskip("bitsandbytes")
-pytestmark = pytest.mark.filterwarnings("ignore:.*general decoder")
 UNQUANTISED = ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
 
 

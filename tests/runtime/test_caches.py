@@ -48,7 +48,8 @@ def test_the_returned_cache_is_the_ungated_one_of_the_emitted_tokens(name, decod
 
 @pytest.mark.parametrize("whole", [True, False], ids=["whole ids", "new ids only"])
 @pytest.mark.parametrize(("name", "decoder"), KINDS)
-def test_a_later_turn_reuses_the_cache(name, decoder, whole):
+@checks.over_both_main_methods
+def test_a_later_turn_reuses_the_cache(method, name, decoder, whole):
     model, inputs, settings = tiny.model(name), tiny.inputs(name, tiny.PADDED), {"decoder": decoder}
     first = checks.gated(model, inputs, 4, settings)
     checks.gated(model, tiny.inputs(name, ["iit"]), 1, settings)  # It overwrites Qwen's position offset.
@@ -61,7 +62,8 @@ def test_a_later_turn_reuses_the_cache(name, decoder, whole):
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen2_5_vl"])
-def test_a_later_turn_brings_another_image(name):
+@checks.over_both_main_methods
+def test_a_later_turn_brings_another_image(method, name):
     model, both = tiny.model(name), tiny.inputs(name, ["tittitt"])
     cut, half = tiny.FAMILIES[name].tokens + 5, len(both["pixel_values"]) // 2
     start = {k: v[:, :cut] for k, v in text_part(both).items()} | {
@@ -89,7 +91,8 @@ def test_a_cache_of_unknown_origin_needs_the_whole_conversation():
 
 
 @pytest.mark.parametrize(("name", "decoder"), [*KINDS, ("paligemma", "auto"), ("gemma4", "auto")])
-def test_a_static_cache_changes_nothing_even_past_the_window(name, decoder):
+@checks.over_both_main_methods
+def test_a_static_cache_changes_nothing_even_past_the_window(method, name, decoder):
     model, inputs = tiny.model(name), tiny.inputs(name, tiny.PADDED)
     got = checks.gated(model, inputs, 10, {"decoder": decoder}, cache_implementation="static")
     checks.assert_same(got, checks.reference(model, inputs, 10))
@@ -113,7 +116,8 @@ def test_a_static_cache_that_is_too_small_is_refused_before_decoding():
 
 
 @pytest.mark.parametrize("decoder", checks.DECODERS)
-def test_use_cache_false_gives_the_same_and_returns_no_cache(decoder):
+@checks.over_every_method
+def test_use_cache_false_gives_the_same_and_returns_no_cache(method, decoder):
     model, inputs = tiny.model(), tiny.inputs()
     got = checks.gated(model, inputs, 5, {"decoder": decoder}, use_cache=False)
     checks.assert_same(got, checks.reference(model, inputs, 5))
@@ -138,7 +142,8 @@ def test_inputs_embeds_with_a_visual_mask(decoder):
 
 @pytest.mark.parametrize("name", ["llava", "llava_next", "qwen2_5_vl"])
 @pytest.mark.parametrize("order", [[1, 0], [1], [0, 0, 1]], ids=str)
-def test_a_caches_history_follows_its_rows(name, order):
+@checks.over_both_main_methods
+def test_a_caches_history_follows_its_rows(method, name, order):
     model, inputs = tiny.model(name), tiny.inputs(name, ["titit", "ttit"])
     first = checks.gated(model, inputs, 3)
     turn, cache = second_turn(inputs, first), checks.cache_of(first)

@@ -8,7 +8,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-import crg_kernels as crg
 from crg_kernels.meter import Meter
 from crg_kernels.ops import Kernels
 from crg_kernels.runtime.fused import workspace
@@ -85,18 +84,19 @@ def test_padded_rows_change_nothing_and_new_lengths_capture_nothing(model, rows,
 
     captured, capture = [], CpuKernels.capture
     expected = checks.reference(model, tiny.inputs(rows=rows), 60)
-    crg.enable(model, config=checks.CONFIG, decoder="fused")
+    checks.enable(model, decoder="fused")
     monkeypatch.setattr(
-        CpuKernels, "capture", lambda *args: captured.append(args[1].keywords) or capture(*args)
+        CpuKernels,
+        "capture",
+        lambda *args: captured.append((args[1].func.__name__, *args[1].keywords.values())) or capture(*args),
     )
     checks.assert_same(
         model.generate(**tiny.inputs(rows=rows), max_new_tokens=60, **checks.EVERYTHING), expected
     )
     for extra in range(1, 40, 7):
         model.generate(**tiny.inputs(rows=[row + "t" * extra for row in rows]), max_new_tokens=30 + extra)
-    assert len(captured) == len({tuple(key.items()) for key in captured})
-    assert {key.get("gated", key.get("slots")) for key in captured} <= {0, 1, 2, 4, 8}
-    assert {key.get("probes", 0) for key in captured} <= {0, 1, 3}
+    assert len(captured) == len(set(captured))
+    assert {rows for _, rows, *_ in captured} <= {1, 2, 4, 8, 16, 32}
 
 
 @pytest.mark.parametrize(
@@ -109,6 +109,6 @@ def test_the_host_reads_at_most_once_a_sweep(model, options):
             model.generate(**inputs, max_new_tokens=steps, **options)
         return torch.tensor([reads.count, meter.counts["whole_sweeps"] + meter.counts["upper_sweeps"]])
 
-    crg.enable(model, config=checks.CONFIG)
+    checks.enable(model)
     reads, sweeps = counts(80) - counts(1)
     assert 40 < reads <= sweeps

@@ -75,10 +75,10 @@ def test_a_change_takes_effect_and_is_named_once(reason, enable_first, monkeypat
     model = tiny.model()
     with warnings.catch_warnings(record=True, action="always") as caught:
         if enable_first:
-            crg.enable(model, config=checks.CONFIG)
+            checks.enable(model)
         CHANGES[reason](model, monkeypatch)
         if not enable_first:
-            crg.enable(model, config=checks.CONFIG)
+            checks.enable(model)
         model.generate(**INPUTS, max_new_tokens=1)
         got = model.generate(**INPUTS, max_new_tokens=4, **checks.EVERYTHING)
     (message,) = crg_warnings(caught)
@@ -88,7 +88,7 @@ def test_a_change_takes_effect_and_is_named_once(reason, enable_first, monkeypat
 
 def test_the_fused_decoder_returns_when_the_patch_goes(monkeypatch):
     model = tiny.model()
-    crg.enable(model, config=checks.CONFIG, decoder="fused")
+    checks.enable(model, decoder="fused")
     with monkeypatch.context() as patch:
         global_hook(model, patch)
         with pytest.raises(crg.UnsupportedError, match="global module hook"):
@@ -99,7 +99,7 @@ def test_the_fused_decoder_returns_when_the_patch_goes(monkeypatch):
 
 @pytest.mark.parametrize(
     ("region", "buffer", "reason"),
-    [("forward", "logits", "the model's logits"), ("backward", "effects", "autograd's effects")],
+    [("upper_layers", "logits", "the model's logits"), ("backward", "effects", "autograd's effects")],
 )
 def test_a_failed_self_check_is_named(region, buffer, reason, monkeypatch):
     original = getattr(Passes, region)

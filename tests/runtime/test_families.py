@@ -13,10 +13,11 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "decoder"), CASES)
-def test_equals_the_reference_alone_and_in_a_padded_batch(name, decoder):
+@checks.over_both_main_methods
+def test_equals_the_reference_alone_and_in_a_padded_batch(method, name, decoder):
     model, settings = tiny.model(name), {"decoder": decoder}
     batch = checks.gated(model, tiny.inputs(name, tiny.PADDED), 12, settings)
-    assert (batch.routes.gates < 1).any()
+    assert batch.routes.acted.any() or method.name == "contrast"
     for index, row in enumerate(tiny.PADDED):
         alone = tiny.inputs(name, [row], seed=index)
         expected = checks.reference(model, alone, 12)
@@ -49,7 +50,8 @@ def test_several_images_video_and_rows_with_none(name, rows):
 
 @pytest.mark.parametrize("decoder", checks.DECODERS)
 @pytest.mark.parametrize("rows", [["ttt"], ["t"]])
-def test_a_text_only_prompt_is_the_stock_models(decoder, rows):
+@checks.over_every_method
+def test_a_text_only_prompt_is_the_stock_models(method, decoder, rows):
     model, inputs = tiny.model(), tiny.inputs(rows=rows)
     got = checks.gated(model, inputs, 6, {"decoder": decoder}, output_routes=False)
     assert torch.equal(got.sequences, checks.stock(model, inputs, 6).sequences)
@@ -60,7 +62,7 @@ def test_a_look_alike_takes_the_general_path(backbone):
     model, inputs = tiny.model(model_type=backbone, head_dim=8, residual_multiplier=0.5), tiny.inputs()
     checks.assert_same(checks.gated(model, inputs, 5), checks.reference(model, inputs, 5))
     with pytest.raises(crg.UnsupportedError, match="not a Llama"):
-        crg.enable(model, config=checks.CONFIG, decoder="fused")
+        checks.enable(model, decoder="fused")
 
 
 def test_length_dependent_rope_takes_the_general_path():
@@ -125,7 +127,7 @@ def test_other_models_are_refused_by_name(build, message):
     model = build().eval()
     before = [sorted(vars(module)) for module in model.modules()]
     with pytest.raises(crg.UnsupportedError, match=message):
-        crg.enable(model, config=checks.CONFIG)
+        checks.enable(model)
     assert [sorted(vars(module)) for module in model.modules()] == before
 
 

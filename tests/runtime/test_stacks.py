@@ -6,20 +6,20 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-import crg_kernels as crg
 from tests import checks, tiny
 
 INPUTS = tiny.inputs(rows=tiny.PADDED)
 each_decoder = pytest.mark.parametrize("decoder", checks.DECODERS)
 
 
-@pytest.fixture(scope="module")
-def expected():
+@pytest.fixture
+def expected(method):
     return checks.reference(tiny.model(), INPUTS)
 
 
 @each_decoder
-def test_inference_mode_for_the_call_the_inputs_and_the_weights(decoder, expected):
+@checks.over_every_method
+def test_inference_mode_for_the_call_the_inputs_and_the_weights(method, decoder, expected):
     with torch.inference_mode():
         model, inputs = tiny.model(), copy.deepcopy(INPUTS)
         checks.assert_same(checks.gated(model, inputs, settings={"decoder": decoder}), expected)
@@ -27,7 +27,8 @@ def test_inference_mode_for_the_call_the_inputs_and_the_weights(decoder, expecte
 
 
 @each_decoder
-def test_unfrozen_weights_get_no_gradient(decoder, expected):
+@checks.over_every_method
+def test_unfrozen_weights_get_no_gradient(method, decoder, expected):
     model = tiny.model().requires_grad_()
     got = checks.gated(model, INPUTS, settings={"decoder": decoder})
     checks.assert_same(got, expected)
@@ -55,7 +56,8 @@ def test_other_dtypes(decoder, dtype, tolerance):
 
 @each_decoder
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_other_backends(decoder, backend):
+@checks.over_both_main_methods
+def test_other_backends(method, decoder, backend):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, inputs = tiny.model("llava_qwen3").to(device), tiny.cast(tiny.inputs(), device)
     got = checks.gated(model, inputs, 3, {"decoder": decoder, "backend": backend})
@@ -86,15 +88,16 @@ def test_fp16_extremes_give_finite_gates_and_fp32s_clear_signs(decoder, extreme)
 
 
 @pytest.mark.parametrize("enable_first", [False, True])
-def test_lora(enable_first, expected):
+@checks.over_both_main_methods
+def test_lora(method, enable_first, expected):
     peft = pytest.importorskip("peft")
     model = tiny.model()
     if enable_first:
-        crg.enable(model, config=checks.CONFIG)
+        checks.enable(model)
     lora = peft.LoraConfig(target_modules=r".*language_model.*(q|v|down)_proj", init_lora_weights=False)
     adapted = peft.get_peft_model(model, lora).eval()
     if not enable_first:
-        crg.enable(adapted, config=checks.CONFIG)
+        checks.enable(adapted)
     got = adapted.generate(**INPUTS, max_new_tokens=10, **checks.EVERYTHING)
     assert not torch.equal(got.sequences, expected.sequences)
     assert all(weight.grad is None for weight in adapted.parameters())
@@ -105,7 +108,8 @@ def test_lora(enable_first, expected):
     checks.assert_same(got, checks.reference(merged, INPUTS))
 
 
-def test_device_map_with_offload(checkpoint_folder, tmp_path, expected):
+@checks.over_both_main_methods
+def test_device_map_with_offload(method, checkpoint_folder, tmp_path, expected):
     pytest.importorskip("accelerate")
     places = dict.fromkeys(("model.vision_tower", "model.multi_modal_projector"), "cpu") | {"lm_head": "disk"}
     parts = {"embed_tokens": "cpu", "rotary_emb": "cpu", "norm": "disk"}
@@ -118,15 +122,17 @@ def test_device_map_with_offload(checkpoint_folder, tmp_path, expected):
     assert model.lm_head.weight.is_meta
 
 
-def test_a_hook_on_the_model_is_honoured():
+@checks.over_both_main_methods
+def test_a_hook_on_the_model_is_honoured(method):
     model = tiny.model()
-    crg.enable(model, config=checks.CONFIG)
+    checks.enable(model)
     model.get_decoder().layers[2].mlp.register_forward_hook(lambda _, args, output: -output)
     got = model.generate(**INPUTS, max_new_tokens=10, **checks.EVERYTHING)
     checks.assert_same(got, checks.reference(model, INPUTS))
 
 
-def test_the_idle_hooks_of_output_hidden_states_do_not_cost_the_fused_decoder(expected):
+@checks.over_both_main_methods
+def test_the_idle_hooks_of_output_hidden_states_do_not_cost_the_fused_decoder(method, expected):
     model = tiny.model()
     model(**INPUTS, output_hidden_states=True)
     checks.assert_same(checks.gated(model, INPUTS, settings={"decoder": "fused"}), expected)
@@ -145,9 +151,10 @@ def test_the_idle_hooks_of_output_hidden_states_do_not_cost_the_fused_decoder(ex
     ],
     ids=["in place", "replaced", "moved", "resized", "attention"],
 )
-def test_a_model_changed_after_enable(change):
+@checks.over_both_main_methods
+def test_a_model_changed_after_enable(method, change):
     model = tiny.model()
-    crg.enable(model, config=checks.CONFIG, decoder="fused")
+    checks.enable(model, decoder="fused")
     model.generate(**INPUTS, max_new_tokens=3)
     change(model)
     got = model.generate(**INPUTS, max_new_tokens=10, **checks.EVERYTHING)

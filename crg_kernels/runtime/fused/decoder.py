@@ -125,7 +125,7 @@ class FusedDecoder:
         else:
             seats = [self._probes[row].seat for row in rows]
             positions = [self._probes[row].position for row in rows]
-            space.cache[:, :, seats, :, positions] = live.kv[:, _index(rows)].transpose(0, 1)
+            space.cache[:, :, seats, :, positions] = live.kv[:, _index(rows)].transpose(0, 1).to(space.cache)
         if not pending:
             return
         source, target = _index(pending), slice(len(self._pending), len(self._pending) + len(pending))

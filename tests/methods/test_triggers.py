@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
@@ -24,15 +26,15 @@ piece = PROCESSOR.tokenizer.convert_tokens_to_ids
     ],
 )
 def test_which_proposals_are_gated(settings, step, gated, spared):
-    vocabulary = Vocabulary(crg.CRGConfig(contrast=0, **settings), None, PROCESSOR)
-    assert [word for word in gated + spared if vocabulary.triggers(step, piece(word))] == gated
+    config, vocabulary = crg.CRGConfig(**{"gamma": 0.5} | settings), Vocabulary(tiny.model(), PROCESSOR)
+    for word in gated + spared:
+        position = SimpleNamespace(step=step, proposal=piece(word), vocabulary=vocabulary)
+        assert config.method.acts(position) == (word in gated)
+        assert crg.reference.is_gated(step, piece(word), config, PROCESSOR.tokenizer) == (word in gated)
 
 
 def test_yes_and_no_are_the_pieces_that_the_template_emits():
-    assert Vocabulary(crg.CRGConfig(objective="yes_no"), None, PROCESSOR).yes_no == (
-        piece("▁Yes"),
-        piece("▁No"),
-    )
+    assert Vocabulary(tiny.model(), PROCESSOR).yes_no() == (piece("▁Yes"), piece("▁No"))
 
 
 @pytest.mark.filterwarnings("ignore:objective='yes_no'")
@@ -61,7 +63,9 @@ def test_variants_equal_the_reference(settings, decoder):
 def test_by_default_a_proposed_yes_is_the_stock_models(checkpoint_folder):
     model, inputs = AutoModelForImageTextToText.from_pretrained(checkpoint_folder), tiny.inputs()
     options = {"sequence_bias": [[[piece("▁Yes")], 100.0]]}
-    spared = checks.gated(model, inputs, 1, {"preset": None}, **options)  # The tokenizer is the checkpoint's.
+    spared = checks.gated(
+        model, inputs, 1, {"preset": None, "processor": None}, **options
+    )  # The tokenizer is the checkpoint's.
     assert (spared.routes.gates == 1).all()
     assert checks.relative_error(spared.logits[0], checks.stock(model, inputs, 1).logits[0]) < 1e-5
     assert (checks.gated(model, inputs, 1, **options).routes.gates < 1).any()

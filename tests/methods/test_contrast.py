@@ -1,13 +1,14 @@
 """Route contrast, the default, against the reference and by hand."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import crg_kernels as crg
-from crg_kernels import gating
 from crg_kernels.models.vocabulary import Vocabulary
+from crg_kernels.runtime.engine import engine_of
 from tests import checkpoint, checks, tiny
 
 PROCESSOR = checkpoint.processor()
@@ -38,17 +39,6 @@ def test_the_default_equals_the_reference(name):
     assert torch.equal(run(model, inputs, output_routes=False).sequences, got.sequences)
 
 
-@pytest.mark.parametrize("options", [{}, {"do_sample": True, "repetition_penalty": 1.3}], ids=len)
-def test_every_window_gives_the_same_bits(options):
-    model, inputs, outputs = sharp(), tiny.inputs(), []
-    for lookahead in (0, 2, 5, "auto"):
-        torch.manual_seed(1)
-        settings = {"lookahead": lookahead, "backend": "cpu"}
-        outputs.append(run(model, inputs, settings, output_routes=False, **options))
-        checks.assert_identical(outputs[-1], outputs[0])
-    assert (outputs[0].proposals != outputs[0].sequences[:, -40:]).any()
-
-
 @pytest.mark.parametrize(
     ("evidence", "repeats", "weights"),
     [
@@ -60,13 +50,16 @@ def test_every_window_gives_the_same_bits(options):
 def test_the_rule_by_hand(evidence, repeats, weights):
     chances = torch.tensor([0.5, 0.3, 0.19, 0.01])  # A word, two function words, and an implausible word.
     blind = torch.tensor([0.5 / math.exp(evidence), *[(1 - 0.5 / math.exp(evidence)) / 3] * 3])
-    content, repeated = torch.tensor([1, 0, 0, 1]).bool(), torch.tensor([0, repeats, 0, 0]).float()
-    got = gating.contrasted(chances.log(), blind.log(), content, repeated, DEFAULT).exp()
+    vocabulary = SimpleNamespace(content_mask=lambda *_: torch.tensor([True, False, False, True]))
+    position = SimpleNamespace(
+        prompt=(2, 1 if repeats else 3), answer=(2,), logits=chances.log(), likeliest=0, vocabulary=vocabulary
+    )
+    got = crg.RouteContrast().combine(position, blind.log()).exp()
     assert got.tolist() == pytest.approx([*(0.99 * x / sum(weights) for x in weights), 0.01], rel=1e-5)
 
 
 def test_only_lower_case_content_words_can_be_demoted():
-    vocabulary = Vocabulary(DEFAULT, None, PROCESSOR)
+    vocabulary = Vocabulary(tiny.model(), PROCESSOR)
     tokens = PROCESSOR.tokenizer.convert_tokens_to_ids(["▁dog", "▁Dog", "dog", "▁the", "▁yes", "▁no", "7"])
     mask = vocabulary.content_mask(tiny.VOCABULARY, torch.device("cpu"))
     assert mask[tokens].tolist() == list(map(vocabulary.opens_content, tokens)) == [True] + [False] * 6
@@ -81,3 +74,15 @@ def test_it_leaves_the_answer_alone_after_128_tokens():
     assert torch.equal(
         got.sequences, crg.reference.generate(model, inputs, DEFAULT, 150, processor=PROCESSOR)
     )
+
+
+@pytest.mark.parametrize("decoder", checks.DECODERS)
+def test_it_builds_no_graph_and_saves_no_tape(decoder):
+    model, inputs = sharp().requires_grad_(), tiny.inputs()
+    crg.enable(model, PROCESSOR, decoder=decoder)
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: pytest.fail("autograd saved a tensor"), id):
+        got = model.generate(**inputs, max_new_tokens=40, return_dict_in_generate=True)
+    assert (got.proposals != got.sequences[:, -40:]).any()
+    for pool in engine_of(model)._pools.values():
+        (workspace,) = pool._idle
+        assert len(workspace.saved.activations) == 1  # The input of the first gated layer.

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crg_kernels as crg
-from crg_kernels import gating
+from crg_kernels.decoding.effects import token_gradient
 
 # Few distinct values, so that zeros and equal indices are common.
 VALUES = torch.tensor([-4, -1, -0.25, 0, 0.5, 1, 2], dtype=torch.float64)
@@ -29,7 +29,7 @@ def test_gates_equal_the_references(seed, shape, config):
         crg.reference.choose_gates(row[..., 0].tolist(), row[..., 1].tolist(), config) for row in effects
     ]
     torch.testing.assert_close(
-        gating.text_gates(effects, config), torch.tensor(expected, dtype=torch.float64)
+        config.method.gates(effects)[..., 1], torch.tensor(expected, dtype=torch.float64)
     )
 
 
@@ -37,7 +37,7 @@ def test_the_schedule_by_hand():
     # Three heads in conflict A with rising VRI, one in B, and two that agree.
     effects = torch.tensor([[[3.0, -1], [1, 1], [1, -9]], [[-1, 1], [1, -1], [0, -1]]])
     expected = [[0.5 + 0.5 * 0.999, 1, 0.5 + 0.5 * 0.001], [0, 0.5 + 0.5 * 0.5**0.5, 1]]
-    torch.testing.assert_close(gating.text_gates(effects, crg.CRGConfig()), torch.tensor(expected))
+    torch.testing.assert_close(crg.RouteGating().gates(effects)[..., 1], torch.tensor(expected))
 
 
 @pytest.mark.parametrize("lead", [-5, 0, 12, 25])
@@ -47,6 +47,6 @@ def test_token_gradient_keeps_its_precision_when_the_token_is_near_certain(lead)
     logits[range(3), tokens] += lead
     exact = logits.double().requires_grad_()
     exact.log_softmax(-1)[range(3), tokens].sum().backward()
-    direction, factor = gating.token_gradient(logits, tokens)
+    direction, factor = token_gradient(logits, tokens)
     torch.testing.assert_close((direction * factor).double(), exact.grad, rtol=1e-4, atol=0)
     assert direction.half().abs().min() > 0
