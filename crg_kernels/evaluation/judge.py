@@ -21,6 +21,7 @@ _AT_ONCE = 4
 _TRIES = 3
 _TIMEOUT_SECONDS = (10, 600)  # To connect, and to answer.
 _PASSING_FAILURES = (408, 429, 500, 502, 503, 504)
+_RATING = re.compile(r"rating\W{0,6}([0-6])(?![0-9]|\.[0-9])")
 _REMEDY = f"Check --judge-url, --judge-model and {KEY_VARIABLE}."
 _PROMPT = """You are checking an answer about a photo that you cannot see.
 
@@ -46,20 +47,19 @@ class Judge:
         if not url or not model:
             raise InputError("MMHal needs a judge. Name it with --judge-url and --judge-model.")
         template = unicodedata.normalize("NFC", read_text(prompt)) if prompt else _PROMPT
-        self._template = template.split("{}")
-        if len(self._template) != 5:
+        if template.count("{}") != 4:
             raise InputError(
                 f"{prompt} must hold {{}} four times: for the objects, question, reference and answer."
             )
+        self._template = template.replace("%", "%%").replace("{}", "%s")  # It may hold other braces.
         self._endpoint, self._model = Endpoint(url), model
         self._journal = verdicts and Journal(verdicts)
-        self._known = {
-            record["id"]: record["rating"] for record in (self._journal.read() if self._journal else ())
-        }
+        saved = self._journal.read() if self._journal else ()
+        self._known = {verdict["id"]: verdict["rating"] for verdict in saved}
 
     def rate(self, cases: Sequence[tuple[str, ...]]) -> list[int]:
         """Each case is (objects, question, reference, answer)."""
-        prompts = ["".join(a + b for a, b in zip(self._template, (*case, ""), strict=True)) for case in cases]
+        prompts = [self._template % case for case in cases]
         distinct = list(dict.fromkeys(prompts))
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             ratings = dict(zip(distinct, pool.map(self._rating, distinct), strict=True))
@@ -71,8 +71,9 @@ class Judge:
             return self._known[key]
         for _ in range(_TRIES):
             reply = self._endpoint.complete(self._model, prompt)
-            if len(found := set(re.findall(r"rating\W{0,6}([0-6])(?![0-9]|\.[0-9])", reply.lower()))) == 1:
-                self._known[key] = int(found.pop())
+            ratings = set(_RATING.findall(reply.lower()))
+            if len(ratings) == 1:
+                self._known[key] = int(ratings.pop())
                 if self._journal:
                     self._journal.append([{"id": key, "rating": self._known[key], "reply": reply}])
                 return self._known[key]

@@ -6,10 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 
 from crg_kernels.errors import InputError
-from crg_kernels.io.records import Row, canonical, read_values, rows_of, unique
+from crg_kernels.io.records import Id, Names, Row, canonical, read_values, rows_of, unique
+
+YesNo = Annotated[
+    Literal["yes", "no"],
+    BeforeValidator(lambda label: str(label).strip().lower()),
+    AfterValidator(lambda label: label == "yes"),
+]
+_CocoSection = Annotated[list[InstanceOf[dict]], Field(description="a list of objects, as in a COCO file")]
 
 
 class Photo(NamedTuple):
@@ -20,57 +29,53 @@ class Photo(NamedTuple):
     where: str
 
 
-class Labels(NamedTuple):
-    photos: list[Photo]
-    whole_set: bool  # Whether they are a data set's, of which people take a sample.
-
-
-def read_labels(paths: Sequence[Path]) -> Labels:
-    """What several files say of one photo is joined."""
+def read_labels(paths: Sequence[Path]) -> tuple[list[Photo], bool]:
+    """The photos, with what several files say of one joined, and whether they are a whole data set."""
     if not paths:
         raise InputError("Pass --labels, with a COCO annotation file or a list of each photo's objects.")
     merged: dict[str, Photo] = {}
     whole_set = True
     for path in paths:
         values = read_values(path)
-        only = values[0][0] if len(values) == 1 and isinstance(values[0][0], dict) else {}
-        if "annotations" in only:
-            photos = _from_coco(only, path)
-        elif only and "sentences" not in only and all(isinstance(x, list) for x in only.values()):
-            rows = (Row({"image_id": key, "objects": x}, f"{path}, key {key!r}") for key, x in only.items())
-            photos = map(_from_row, rows)
+        document = values[0][0] if len(values) == 1 and isinstance(values[0][0], dict) else {}
+        if "annotations" in document:
+            photos = _from_coco(Row(document, str(path)))
+        elif document and "sentences" not in document and all(isinstance(x, list) for x in document.values()):
+            photos = _from_objects_by_id(document, path)
         else:
-            photos, whole_set = map(_from_row, rows_of(values, path)), False
+            photos = map(_from_row, rows_of(values, path))
+            whole_set = False
         for key, photo in unique((photo.id, photo) for photo in photos).items():
-            if old := merged.get(key):
-                photo = old._replace(
-                    objects=old.objects + photo.objects, captions=old.captions + photo.captions
-                )
+            if earlier := merged.get(key):
+                objects, captions = earlier.objects + photo.objects, earlier.captions + photo.captions
+                photo = earlier._replace(objects=objects, captions=captions)
             merged[key] = photo
-    return Labels([merged[key] for key in sorted(merged, key=lambda key: (len(key), key))], whole_set)
+    return sorted(merged.values(), key=lambda photo: (len(photo.id), photo.id)), whole_set
 
 
 def _from_row(row: Row) -> Photo:
-    key = row.id("image_id", "image", "file_name")
+    key = row.get("image_id", "image", "file_name", kind=Id)
     image = row.get("image", "file_name") if row.has("image", "file_name") else key
-    objects = tuple(class_name(name) for name in row.words("objects", "mscoco_gt_words"))
-    return Photo(key, image, objects, (), row.where)
+    objects = row.get("objects", "mscoco_gt_words", kind=Names)
+    return Photo(key, image, tuple(map(class_name, objects)), (), row.where)
 
 
-def _from_coco(document: dict[str, Any], path: Path) -> Iterator[Photo]:
-    images = unique((row.id("id"), row) for row in _coco_section(document, "images", path))
-    classes = {}
-    if document.get("categories"):  # A captions file has none.
-        classes = {
-            row.id("id"): class_name(row.get("name")) for row in _coco_section(document, "categories", path)
-        }
+def _from_objects_by_id(document: dict[str, Any], path: Path) -> Iterator[Photo]:
+    for key, objects in document.items():
+        yield _from_row(Row({"image_id": key, "objects": objects}, f"{path}, key {key!r}"))
+
+
+def _from_coco(document: Row) -> Iterator[Photo]:
+    images = unique((row.get("id", kind=Id), row) for row in _section(document, "images"))
+    categories = _section(document, "categories") if document.has("categories") else ()
+    classes = {row.get("id", kind=Id): class_name(row.get("name")) for row in categories}
     objects, captions = defaultdict(set), defaultdict(list)
-    for row in _coco_section(document, "annotations", path):
-        if (key := row.id("image_id")) not in images:
+    for row in _section(document, "annotations"):
+        if (key := row.get("image_id", kind=Id)) not in images:
             raise row.error(f"the file lists no image {key}.")
         if row.has("caption"):
             captions[key].append(row.get("caption"))
-        elif (category := row.id("category_id")) in classes:
+        elif (category := row.get("category_id", kind=Id)) in classes:
             objects[key].add(classes[category])
         else:
             raise row.error(f"the file lists no category {category}.")
@@ -78,17 +83,23 @@ def _from_coco(document: dict[str, Any], path: Path) -> Iterator[Photo]:
         yield Photo(key, row.get("file_name"), tuple(sorted(objects[key])), tuple(captions[key]), row.where)
 
 
-def _coco_section(document: dict[str, Any], name: str, path: Path) -> Iterator[Row]:
-    entries = document.get(name)
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise InputError(f"{path} is not a whole COCO instances or captions file: it has no list of {name}.")
-    for number, entry in enumerate(entries, 1):
-        yield Row(entry, f"{path}, entry {number} of {name}")
+def _section(document: Row, name: str) -> Iterator[Row]:
+    for number, entry in enumerate(document.get(name, kind=_CocoSection), 1):
+        yield Row(entry, f"{document.where}, entry {number} of {name}")
 
 
 def class_name(typed: str) -> str:
     """One spelling for the ways in which people type an object's name."""
-    return " ".join(unicodedata.normalize("NFKC", typed).lower().split()).removesuffix(".")
+    return _folded(typed).removesuffix(".")
+
+
+def plain_question(question: str) -> str:
+    """Without what differs between copies of a question: case, spaces, "a" or "an", and a typing error."""
+    return _folded(question).replace(" an ", " a ").replace("imange", "image")
+
+
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).lower().split())
 
 
 def number_in(name: str) -> str:

@@ -9,21 +9,21 @@ from crg_kernels.extras import require_extra
 Tagger = Literal["nltk", "nltk-pickle", "bundled"]
 
 
-class Word(NamedTuple):
+class TaggedWord(NamedTuple):
     text: str
     lemma: str
     noun: bool
     start: int
 
 
-def words(text: str, tagger: Tagger) -> Iterator[Word]:
+def tagged_words(text: str, tagger: Tagger) -> Iterator[TaggedWord]:
     analyse = analyser(tagger)
     tokens = _tokens(text)
     end = 0
     for token, (lemma, noun) in zip(tokens, analyse(tokens), strict=True):
         if token not in ("``", "''") and (start := text.find(token, end)) >= 0:  # NLTK respells quotes.
             end = start + len(token)
-        yield Word(token, lemma, noun, end - len(token))
+        yield TaggedWord(token, lemma, noun, end - len(token))
 
 
 @cache
@@ -50,4 +50,5 @@ def _without_context(token: str) -> tuple[str, bool]:
     import simplemma
 
     lemma = token if token == "men" else simplemma.lemmatize(token, "en")  # WordNet keeps "men" too.
-    return lemma.lower() if token.islower() else lemma, lemma == token or token.endswith("s")
+    is_noun = lemma == token or token.endswith("s")
+    return (lemma.lower() if token.islower() else lemma), is_noun

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation.labels import class_name
-from crg_kernels.evaluation.lemmas import Tagger, Word, words
+from crg_kernels.evaluation.lemmas import TaggedWord, Tagger, tagged_words
 from crg_kernels.io.records import read_lines
 
 _ANIMALS = (
@@ -57,16 +57,13 @@ class Synonyms:
             raise InputError(f"{path} is empty.")
         self.classes = {word: line[0] for line in lines for word in line if word}
         # The official scorer joins no more than two words, so "stove top oven" counts twice.
-        self._phrases = {
-            tuple(word.split(" ")): word for word in self.classes if word.count(" ") < 2
-        } | _PAIRS
-        self.add(())
+        phrases = {tuple(word.split(" ")): word for word in self.classes if word.count(" ") < 2}
+        self._phrases = phrases | _PAIRS
 
     def add(self, names: Sequence[str]) -> None:
         """Make each name a class of its own."""
         self.classes |= {name: name for name in names}
         self._phrases |= {tuple(name.split(" ")): name for name in names}
-        self._longest = max(map(len, self._phrases))
 
     def mentions(self, caption: str) -> list[Mention]:
         found = list(self._find(caption.lower()))
@@ -75,18 +72,20 @@ class Synonyms:
         return [word._replace(name=self.classes[word.name]) for word in found if word.name in self.classes]
 
     def _find(self, text: str) -> Iterator[Mention]:
-        found, at = list(words(text, self._tagger)), 0
-        while at < len(found):
-            runs = (found[at : at + size] for size in range(self._longest, 0, -1))
-            run, word = next(
-                ((run, x) for run in runs if (x := self._word(run)) is not None), (found[at : at + 1], "")
-            )
-            if word:
-                yield Mention(word, run[0].start, run[-1].start + len(run[-1].text))
-            at += len(run)
+        """At each word, the longest phrase that starts there."""
+        words = list(tagged_words(text, self._tagger))
+        longest = max(map(len, self._phrases))
+        while words:
+            for size in range(longest, 0, -1):
+                phrase = words[:size]
+                if (name := self._meaning(phrase)) is not None:
+                    break
+            if name:
+                yield Mention(name, phrase[0].start, phrase[-1].start + len(phrase[-1].text))
+            del words[: len(phrase)]
 
-    def _word(self, run: list[Word]) -> str | None:
-        lemmas = tuple(word.lemma for word in run)
+    def _meaning(self, phrase: list[TaggedWord]) -> str | None:
+        lemmas = tuple(word.lemma for word in phrase)
         if self._tagger == "bundled" and lemmas not in self._phrases:  # It takes "potted" for a verb.
-            lemmas = (*(word.text for word in run[:-1]), lemmas[-1])
+            lemmas = (*(word.text for word in phrase[:-1]), lemmas[-1])
         return self._phrases.get(lemmas)

@@ -18,10 +18,10 @@ _LISTS = {
 }
 
 
-def word_list(name: str, beside: Path, remedy: str) -> Path:
-    """The file in the folder `beside`, or else the official one, checked against its SHA-256."""
-    if (beside / name).is_file():
-        return beside / name
+def word_list(name: str, folder: Path, remedy: str) -> Path:
+    """The file in `folder`, or else the official one, checked against its SHA-256."""
+    if (folder / name).is_file():
+        return folder / name
     require_extra("eval", "pooch")
     import pooch
 

@@ -5,13 +5,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from crg_kernels.errors import InputError
 from crg_kernels.io.outputs import Format, write_file
+from crg_kernels.io.records import Row
 from crg_kernels.io.stored import read_stored
 from crg_kernels.models.anatomy import Anatomy
 
@@ -20,6 +22,9 @@ UNCALIBRATED = (
     "This model has no threshold for doubtful words. Fit one on labelled photos with crg calibrate, "
     "and pass its file as the calibration."
 )
+_Float32 = Annotated[float, Field(gt=-3e38, lt=3e38)]
+_Weights = Annotated[list[_Float32], Field(description="a list of finite numbers")]
+_Threshold = Annotated[float, Field(ge=0, le=1, description="a number from 0 to 1")]
 
 
 def risk(thing: Any, doubt: Any) -> Any:
@@ -43,8 +48,9 @@ class Calibration:
 
     def chances(self, embeddings: Tensor, shares: Tensor) -> Tensor:
         """[token, 2] from [token, hidden] and [token, layer, head]."""
-        pairs = ((embeddings, self.thing), (shares.sqrt().flatten(1), self.doubt))
-        return torch.stack([x.cpu().float() @ w[:-1] + w[-1] for x, w in pairs], 1).sigmoid()
+        thing = embeddings.cpu().float() @ self.thing[:-1] + self.thing[-1]
+        doubt = shares.sqrt().flatten(1).cpu().float() @ self.doubt[:-1] + self.doubt[-1]
+        return torch.stack([thing, doubt], 1).sigmoid()
 
     def save(self, path: Path) -> None:
         weights = {name: [float(f"{x:.5g}") for x in getattr(self, name)] for name in ("thing", "doubt")}
@@ -53,19 +59,15 @@ class Calibration:
 
     @classmethod
     def load(cls, path: str | Path) -> "Calibration":
-        fields = read_stored(Path(path), FORMAT_VERSION)
-        try:
-            thing, doubt = (torch.tensor(fields[name], dtype=torch.float32) for name in ("thing", "doubt"))
-            found = cls(str(fields["model"]), thing, doubt, float(fields["threshold"]))
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is not a file from crg calibrate ({error!r}).") from error
-        if not (thing.isfinite().all() and doubt.isfinite().all() and 0 <= found.threshold <= 1):
-            raise InputError(f"{path} needs finite weights, and a threshold from 0 to 1.")
-        return found
+        stored = Row(read_stored(Path(path), FORMAT_VERSION), str(path))
+        thing = torch.tensor(stored.get("thing", kind=_Weights), dtype=torch.float32)
+        doubt = torch.tensor(stored.get("doubt", kind=_Weights), dtype=torch.float32)
+        return cls(stored.get("model"), thing, doubt, stored.get("threshold", kind=_Threshold))
 
     def fits(self, anatomy: Anatomy) -> bool:
-        sizes = anatomy.model.get_input_embeddings().embedding_dim, len(anatomy.scored_layers) * anatomy.heads
-        return [self.thing.shape, self.doubt.shape] == [(size + 1,) for size in sizes]
+        width = anatomy.model.get_input_embeddings().embedding_dim
+        heads = len(anatomy.scored_layers) * anatomy.heads
+        return self.thing.shape == (width + 1,) and self.doubt.shape == (heads + 1,)
 
     @classmethod
     def of(cls, model: Any, given: "Calibration | str | Path | None" = None) -> "Calibration | None":

@@ -8,7 +8,7 @@ import nltk
 import pytest
 
 from crg_kernels.errors import InputError
-from crg_kernels.evaluation.lemmas import analyser, words
+from crg_kernels.evaluation.lemmas import analyser, tagged_words
 
 TAGS = {"mice": "NNS", "chased": "VBD", "dogs": "NNS"}
 TAGGER = {"weights": {}, "tagdict": TAGS, "classes": ["NNS", "VBD"]}
@@ -55,7 +55,7 @@ def install_as_conda_does(data):
 )
 def test_each_tagger_finds_lemmas_and_nouns(data, tagger, install):
     install(data)
-    found = [(word.lemma, word.noun) for word in words("dogs chased mice", tagger)]
+    found = [(word.lemma, word.noun) for word in tagged_words("dogs chased mice", tagger)]
     assert found[1:] == [("chase", False), ("mouse", tagger != "bundled")]  # bundled goes by a final s.
     assert found[0] == ("dog", True)
 

@@ -2,43 +2,24 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from crg_kernels.errors import InputError
-from crg_kernels.evaluation.benchmarks.base import (
-    Answer,
-    Benchmark,
-    Columns,
-    Item,
-    Metrics,
-    columns_of,
-    percent,
-    taken,
-    yes_label,
-)
-from crg_kernels.evaluation.benchmarks.shared import (
-    caption_metrics,
-    caption_tally,
-    question_metrics,
-    question_tally,
-)
-from crg_kernels.evaluation.labels import class_name
-from crg_kernels.evaluation.lemmas import analyser, words
+from crg_kernels.evaluation.benchmarks.base import Answer, Benchmark, Columns, Item, Metrics, percent, taken
+from crg_kernels.evaluation.benchmarks.shared import by_part, caption_metrics, question_metrics
+from crg_kernels.evaluation.labels import YesNo, class_name
+from crg_kernels.evaluation.lemmas import analyser, tagged_words
 from crg_kernels.evaluation.resources import word_list
 from crg_kernels.extras import require_extra
-from crg_kernels.io.records import Row, read_lines, read_rows, read_values, unique
+from crg_kernels.io.records import Id, Names, Row, read_lines, read_rows, read_values, unique
 
 _SIMILAR = 0.8
-_KINDS = {
-    "generative": "generative",
-    "hallucination": "existence",
-    "attribute": "attribute",
-    "relation": "relation",
-}
+# The part of the benchmark, by a word in an annotation's type.
+_QUESTION_PARTS = {"hallucination": "existence", "attribute": "attribute", "relation": "relation"}
+_PARTS = {"generative": "generative"} | _QUESTION_PARTS
 
 
 class Amber(Benchmark):
@@ -50,17 +31,18 @@ class Amber(Benchmark):
         path = self.sources.only_labels
         path = path / "annotations.json" if path.is_dir() else path
         self._folder = path.parent
-        labels = unique((row.id("id"), row) for row in read_rows(path))
+        labels = unique((row.get("id", kind=Id), row) for row in read_rows(path))
         queries = self.sources.questions or self._folder / "query" / "query_all.json"
         # Scoring needs no queries.
         for query in read_rows(queries) if self.sources.questions or queries.is_file() else labels.values():
-            if (label := labels.get(key := query.id("id"))) is None:
+            if (label := labels.get(key := query.get("id", kind=Id))) is None:
                 raise query.error(f"{path} has nothing with the id {key!r}.")
-            if (part := next((x for word, x in _KINDS.items() if word in label.get("type")), None)) is None:
+            parts = [part for word, part in _PARTS.items() if word in label.get("type")]
+            if not parts:
                 raise label.error(f"AMBER has no type {label.get('type')!r}.")
-            truth = label if part == "generative" else yes_label(label.get("truth"), label.where)
+            truth = label if parts[0] == "generative" else label.get("truth", kind=YesNo)
             image, prompt = ("", "") if query is label else (query.get("image"), query.get("query"))
-            yield Item(key, image, prompt, truth, label.where, part)
+            yield Item(key, image, prompt, truth, label.where, parts[0])
 
     def expected(self, answered: Mapping[str, Answer]) -> list[Item]:
         """AMBER has a query file for each part."""
@@ -83,30 +65,20 @@ class Amber(Benchmark):
         return list(self._vocabulary)
 
     def says_yes(self, text: str) -> bool | None:
-        word = re.match(r"\W*(\w*)", text)[1].lower()  # type: ignore[index]
-        return {"yes": True, "no": False}.get(word)
+        first_word = re.search(r"\w+", text)
+        return {"yes": True, "no": False}.get(first_word[0].lower()) if first_word else None
 
-    def tally(self, items: Sequence[Item], answers: Sequence[Answer]) -> Columns:
-        rows = [
-            {"part": item.part}
-            | (
-                question_tally(item, answer, self.says_yes(answer.text))
-                if item.question
-                else caption_tally(answer) | self._describes(item.truth, answer.text)
-            )
-            for item, answer in zip(items, answers, strict=True)
-        ]
-        return columns_of(rows)
-
-    def _describes(self, label: Row, text: str) -> dict[str, Any]:
-        real, targets = self._objects(label, "truth"), self._objects(label, "hallu")
-        nouns = [word.lemma for word in words(text, self.sources.tagger) if word.noun]
-        nouns = [noun for noun in nouns if noun in self._vocabulary]
+    def count_objects(self, item: Item, description: str) -> dict[str, int]:
+        real, targets = self._objects(item.truth, "truth"), self._objects(item.truth, "hallu")
+        words = tagged_words(description, self.sources.tagger)
+        nouns = [word.lemma for word in words if word.noun and word.lemma in self._vocabulary]
         covered, marked, invented = set(), set(), 0
-        for noun in (noun for noun in nouns if noun not in self._safe):
+        for noun in nouns:
+            if noun in self._safe:
+                continue
             found = self._first(real, noun.__eq__)
             if found is None:
-                similar = lambda word, noun=noun: self._similar(noun, word)  # noqa: E731
+                similar = partial(self._similar, noun)
                 marked |= {self._first(targets, noun.__eq__), self._first(targets, similar)}
                 found = self._first(real, similar)
             covered.add(found)
@@ -116,21 +88,20 @@ class Amber(Benchmark):
 
     def _objects(self, label: Row, field: str) -> list[str]:
         """Spelled as in relation.json."""
-        typed = label.words(field)
         return [
-            name if name in self._related else self._spellings.get(class_name(name), name) for name in typed
+            name if name in self._related else self._spellings.get(class_name(name), name)
+            for name in label.get(field, kind=Names)
         ]
 
     def _first(self, objects: list[str], matches: Callable[[str], bool]) -> int | None:
         """The index of the first object that matches. Related words go before the objects' own."""
-        related = [
-            (word, index) for index, name in enumerate(objects) for word in self._related.get(name, ())
-        ]
-        own = [(name, index) for index, name in enumerate(objects)]
-        return next((index for word, index in related + own if matches(word)), None)
+        for index, name in enumerate(objects):
+            if any(map(matches, self._related.get(name, ()))):
+                return index
+        return next((index for index, name in enumerate(objects) if matches(name)), None)
 
     def metrics(self, columns: Columns) -> Metrics:
-        result, asked = Metrics(), columns["part"] != "generative"
+        result = Metrics()
         if "nouns" in columns:
             result |= {
                 "chair": percent(columns["invented"], columns["nouns"]),
@@ -140,13 +111,10 @@ class Amber(Benchmark):
                 **caption_metrics(columns),
             }
         if "yes" in columns:
-            result |= question_metrics(taken(columns, asked), positive=False)
-            for part in list(_KINDS.values())[1:]:
-                if (rows := columns["part"] == part).any():
-                    found = question_metrics(taken(columns, rows), positive=False)
-                    result |= {
-                        f"{part}/{name}": found[name] for name in ("accuracy", "precision", "recall", "f1")
-                    }
+            result |= question_metrics(taken(columns, columns["part"] != "generative"), positive=False)
+            for part, rows in by_part(columns, _QUESTION_PARTS.values()).items():
+                own = question_metrics(rows, positive=False)
+                result |= {f"{part}/{name}": own[name] for name in ("accuracy", "precision", "recall", "f1")}
         return result | {"amber_score": (100 - result.get("chair", np.nan) + result.get("f1", np.nan)) / 2}
 
     def _list(self, name: str) -> Path:
@@ -157,7 +125,7 @@ class Amber(Benchmark):
         related, where = read_values(self._list("relation.json"))[0]
         if not isinstance(related, dict):
             raise InputError(f"{where}: this is not an object of words and their related words.")
-        return {word: Row(related, where).words(word) for word in related}
+        return {word: Row(related, where).get(word, kind=Names) for word in related}
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
@@ -177,14 +145,16 @@ class Amber(Benchmark):
         import spacy  # It takes seconds, and only descriptions need it.
 
         try:
-            word = cache(spacy.load(self.sources.vectors).make_doc)
+            embed = cache(spacy.load(self.sources.vectors).make_doc)
         except OSError as error:
             raise InputError(
                 f"Scoring AMBER's descriptions needs the spaCy model {self.sources.vectors}. Install it with "
                 "`python -m spacy download` or from conda-forge, or pass its folder with --vectors."
             ) from error
-        return cache(
-            lambda a, b: (
-                bool(word(a).vector_norm and word(b).vector_norm) and word(a).similarity(word(b)) > _SIMILAR
-            )
-        )
+
+        @cache
+        def similar(first: str, second: str) -> bool:
+            one, other = embed(first), embed(second)
+            return bool(one.vector_norm and other.vector_norm and one.similarity(other) > _SIMILAR)
+
+        return similar

@@ -10,12 +10,13 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from crg_kernels.errors import InputError
+from crg_kernels.evaluation.benchmarks.answers import Answer, caption_tally, question_tally
+from crg_kernels.evaluation.labels import find_photo, plain_question
 from crg_kernels.evaluation.lemmas import Tagger
-from crg_kernels.io.records import Row, canonical, read_rows, unique
+from crg_kernels.io.records import Id, Row, read_rows, unique
 
 Columns = dict[str, np.ndarray]  # Each has an entry for every item.
 Metrics = dict[str, float]  # Shares are in percent. A metric of one part is named "part/metric".
-QUESTION_FIELDS = ("question", "prompt", "query")  # Where a row of answers may repeat its question.
 
 
 @dataclass(frozen=True)
@@ -54,25 +55,20 @@ class Item(NamedTuple):
         return isinstance(self.truth, bool)
 
 
-class Answer(NamedTuple):
-    text: str
-    where: str = ""
-    margin: float = np.nan  # log p(Yes) - log p(No)
-    cut_off: float = np.nan  # 1 if the token limit ended it.
-
-
 class Benchmark(ABC):
     headline: ClassVar[tuple[str, ...]]  # The metrics that get a verdict.
     max_new_tokens: ClassVar[int] = 512  # For the items that are not yes/no questions.
-    id_fields: ClassVar[tuple[str, ...]] = ("id",)
-    text_fields: ClassVar[tuple[str, ...]] = ("text",)
+    # Where a row of answers may hold its item's id, its answer, and the question again.
+    id_fields: ClassVar[tuple[str, ...]] = ("question_id", "id")
+    text_fields: ClassVar[tuple[str, ...]] = ("answer", "response", "text")
+    question_fields = ("question", "prompt", "query")
     mismatch_remedy: ClassVar[str] = "Check that the labels are the ones for these answers."
     sample_size: int | None = None  # Set if the labels cover a whole data set, of which people use so many.
-    items: list[Item]
 
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
-        self.by_id = unique((item.id, item) for item in self.read_items())
+        self._notes: list[str] = []
+        self.by_id: dict[str, Item] = unique((item.id, item) for item in self.read_items())
         self.items = list(self.by_id.values())
         if not self.items:
             raise InputError(f"{', '.join(map(str, sources.labels))} gives this benchmark nothing to ask.")
@@ -81,19 +77,29 @@ class Benchmark(ABC):
     def read_items(self) -> Iterator[Item]: ...
 
     @abstractmethod
-    def tally(self, items: Sequence[Item], answers: Sequence[Answer]) -> Columns:
-        """What the metrics need of each answer."""
-
-    @abstractmethod
     def metrics(self, columns: Columns) -> Metrics:
         """Also called on resampled rows."""
+
+    def tally(self, items: Sequence[Item], answers: Sequence[Answer]) -> Columns:
+        """What the metrics need of each answer."""
+        rows = []
+        for item, answer in zip(items, answers, strict=True):
+            if item.question:
+                counts = question_tally(answer, item.truth, self.says_yes(answer.text))
+            else:
+                counts = caption_tally(answer) | self.count_objects(item, answer.text)
+            rows.append(counts | {"part": item.part})
+        return columns_of(rows)
+
+    def count_objects(self, item: Item, description: str) -> dict[str, int]:
+        return {}
 
     def prepare(self, items: Sequence[Item]) -> None:  # noqa: B027
         """Load what scoring will need, so that a run does not fail at its end."""
 
     def notes(self) -> list[str]:
         """What a reader of the scores must know."""
-        return []
+        return self._notes
 
     def says_yes(self, text: str) -> bool | None:
         raise NotImplementedError
@@ -102,24 +108,24 @@ class Benchmark(ABC):
         raise InputError("This benchmark has no list of objects to trigger on.")
 
     def find_image(self, folder: Path, item: Item) -> Path:
-        return folder / item.image
+        return find_photo(folder, item.image)
 
     def read_answers(self, path: Path, method: str | None) -> Iterator[tuple[str, Answer]]:
         """(the item's id, the answer) in a file that any tool made."""
-        rows = rows_by(method, path)
+        rows = _answer_rows(path, method)
         for row, key in zip(rows, self.answer_ids(rows, path), strict=True):
             if key in self.by_id:
                 self.check_answer(row, self.by_id[key])
             text = unicodedata.normalize("NFC", row.get(*self.text_fields)).strip()
-            yield key, Answer(text, row.where, **_extras(row))
+            yield key, Answer(text, row.where, **_measurements(row))
 
     def answer_ids(self, rows: Sequence[Row], path: Path) -> list[str]:
         """The id of the item that each row answers."""
-        return [row.id(*self.id_fields) for row in rows]
+        return [row.get(*self.id_fields, kind=Id) for row in rows]
 
     def check_answer(self, row: Row, item: Item) -> None:
         """Ids are often row numbers, which fit any labels, so a question in the row must be the item's."""
-        if row.has(*QUESTION_FIELDS) and not self.asks(asked := row.get(*QUESTION_FIELDS), item):
+        if row.has(*self.question_fields) and not self.asks(asked := row.get(*self.question_fields), item):
             raise row.error(
                 f"this answers {asked!r:.60}, but {item.where} asks {item.prompt!r:.60}. "
                 + self.mismatch_remedy
@@ -127,10 +133,10 @@ class Benchmark(ABC):
 
     def asks(self, prompt: str, item: Item) -> bool:
         """Whether a prompt holds the item's question. A description may be asked for in any words."""
-        return not item.question or plain(item.prompt) in plain(prompt)
+        return not item.question or plain_question(item.prompt) in plain_question(prompt)
 
     def leave_out(self, unlabelled: Mapping[str, Answer], labelled: int, subset: bool) -> None:
-        """Accept or refuse answers that have no label, beside `labelled` others that have one."""
+        """Accept or refuse the answers that have no label. `labelled` counts the others."""
         key, answer = next(iter(unlabelled.items()))
         raise InputError(
             f"{answer.where}: the labels have nothing with the id {key!r}. {self.mismatch_remedy}"
@@ -155,32 +161,20 @@ class Benchmark(ABC):
         return items, [answers[item.id] for item in items]
 
 
-def rows_by(method: str | None, path: Path) -> list[Row]:
+def _answer_rows(path: Path, method: str | None) -> list[Row]:
     """A file's rows, or one method's if `crg eval` wrote it. A recorded failure is no answer."""
     rows = read_rows(path)
     methods = sorted({str(row.fields["method"]) for row in rows if row.has("method")})
     if (method is None and len(methods) > 1) or method not in (None, *methods):
         raise InputError(f"{path} holds the answers of the methods {methods}. Choose one with --method.")
-    ours = (row for row in rows if not (row.has("format_version") and row.has("error")))
-    return [row for row in ours if method is None or row.fields.get("method") == method]
+    answers = (row for row in rows if not (row.has("format_version") and row.has("error")))
+    return [row for row in answers if method is None or row.fields.get("method") == method]
 
 
-def _extras(row: Row) -> dict[str, Any]:
+def _measurements(row: Row) -> dict[str, Any]:
+    """Only our own results have them. Another tool may mean something else by these names."""
     names = ("margin", "cut_off") if row.has("format_version") else ()
     return {name: row.fields[name] for name in names if isinstance(row.fields.get(name), int | float)}
-
-
-def plain(question: str) -> str:
-    """Without what differs between copies of a question: case, spaces, "a" or "an", and a typing error."""
-    words = unicodedata.normalize("NFKC", question).lower().split()
-    return " ".join(words).replace(" an ", " a ").replace("imange", "image")
-
-
-def yes_label(value: object, where: str) -> bool:
-    label = canonical(value).lower()
-    if label not in ("yes", "no"):
-        raise InputError(f"{where}: the label is {value!r:.40}, which is neither yes nor no.")
-    return label == "yes"
 
 
 def columns_of(rows: Sequence[Mapping[str, Any]]) -> Columns:

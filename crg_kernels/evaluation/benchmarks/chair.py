@@ -5,27 +5,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from crg_kernels.errors import CRGWarning
-from crg_kernels.evaluation.benchmarks.base import (
-    Answer,
-    Benchmark,
-    Columns,
-    Item,
-    Metrics,
-    columns_of,
-    percent,
-)
-from crg_kernels.evaluation.benchmarks.shared import caption_metrics, caption_tally
-from crg_kernels.evaluation.labels import find_photo, number_in, read_labels
+from crg_kernels.evaluation.benchmarks.base import Benchmark, Columns, Item, Metrics, percent
+from crg_kernels.evaluation.benchmarks.shared import caption_metrics
+from crg_kernels.evaluation.labels import number_in, read_labels
 from crg_kernels.evaluation.lemmas import analyser
 from crg_kernels.evaluation.mentions import Synonyms
 from crg_kernels.evaluation.resources import word_list
-from crg_kernels.io.records import Row
+from crg_kernels.io.records import Id, Row
 
 _PROMPT = "Please describe this image in detail."
 
 
 class Chair(Benchmark):
     headline = ("chair_i_distinct", "chair_i", "chair_s", "recall")
+    id_fields = ("image_id", "image", "file_name", "id", "question_id")
     text_fields = ("caption", "answer", "response", "text")
 
     def read_items(self) -> Iterator[Item]:
@@ -34,9 +27,8 @@ class Chair(Benchmark):
         remedy = "Pass CHAIR's synonyms.txt with --synonyms."
         path = self.sources.synonyms or word_list("synonyms.txt", self.sources.labels[0].parent, remedy)
         self.synonyms = Synonyms(path, self.sources.tagger)
-        if unknown := sorted(
-            {name for photo in photos for name in photo.objects} - self.synonyms.classes.keys()
-        ):
+        labelled = {name for photo in photos for name in photo.objects}
+        if unknown := sorted(labelled - self.synonyms.classes.keys()):
             warnings.warn(
                 f"{path} lacks {len(unknown)} of the labels' classes, which only their own names will match: "
                 f"{', '.join(unknown[:10])}.",
@@ -51,8 +43,10 @@ class Chair(Benchmark):
     def objects(self, item: Item) -> set[str]:
         """The classes that are labelled, or that people named in their captions."""
         if item.id not in self._objects:
-            named = (mention.name for text in item.truth.captions for mention in self.synonyms.mentions(text))
-            self._objects[item.id] = {*named, *(self.synonyms.classes[name] for name in item.truth.objects)}
+            found = {self.synonyms.classes[name] for name in item.truth.objects}
+            for caption in item.truth.captions:
+                found.update(mention.name for mention in self.synonyms.mentions(caption))
+            self._objects[item.id] = found
         return self._objects[item.id]
 
     def prepare(self, items: Sequence[Item]) -> None:
@@ -61,28 +55,24 @@ class Chair(Benchmark):
     def object_names(self) -> list[str]:
         return list(self.synonyms.classes)
 
-    def find_image(self, folder: Path, item: Item) -> Path:
-        return find_photo(folder, item.image)
-
     def answer_ids(self, rows: Sequence[Row], path: Path) -> list[str]:
         return [self._photo_id(row) for row in rows]
 
     def _photo_id(self, row: Row) -> str:
-        key = row.id("image_id", "image", "file_name", "id", "question_id")
+        key = row.get(*self.id_fields, kind=Id)
         name = Path(key).name
         return self._ids.get(key) or self._ids.get(name) or (number_in(name) if self.sample_size else key)
 
-    def tally(self, items: Sequence[Item], answers: Sequence[Answer]) -> Columns:
-        rows = []
-        for item, answer in zip(items, answers, strict=True):
-            named, real = (
-                [mention.name for mention in self.synonyms.mentions(answer.text)],
-                self.objects(item),
-            )
-            counts = {"mentions": len(named), "invented": sum(name not in real for name in named)}
-            counts |= {"found": len(real & set(named)), "made_up": len(set(named) - real), "real": len(real)}
-            rows.append(counts | caption_tally(answer))
-        return columns_of(rows)
+    def count_objects(self, item: Item, description: str) -> dict[str, int]:
+        named = [mention.name for mention in self.synonyms.mentions(description)]
+        real = self.objects(item)
+        return {
+            "mentions": len(named),
+            "invented": sum(name not in real for name in named),
+            "made_up": len(set(named) - real),  # Invented classes, each counted once.
+            "found": len(set(named) & real),
+            "real": len(real),
+        }
 
     def metrics(self, columns: Columns) -> Metrics:
         invented, made_up, found = columns["invented"], columns["made_up"], columns["found"]

@@ -8,20 +8,10 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from crg_kernels.errors import InputError
-from crg_kernels.evaluation.benchmarks.base import (
-    QUESTION_FIELDS,
-    Answer,
-    Benchmark,
-    Columns,
-    Item,
-    Metrics,
-    columns_of,
-    percent,
-    plain,
-    yes_label,
-)
-from crg_kernels.evaluation.benchmarks.shared import question_metrics, question_tally
-from crg_kernels.io.records import Row, read_lines
+from crg_kernels.evaluation.benchmarks.base import Answer, Benchmark, Columns, Item, Metrics, percent
+from crg_kernels.evaluation.benchmarks.shared import by_part, is_right, question_metrics
+from crg_kernels.evaluation.labels import YesNo, plain_question
+from crg_kernels.io.records import Id, Row, read_lines
 
 _GROUPS = {
     "perception": (
@@ -35,8 +25,6 @@ TASKS = tuple(task for tasks in _GROUPS.values() for task in tasks)
 
 class Mme(Benchmark):
     headline = ("perception", "cognition", "accuracy", "yes_rate")
-    id_fields = ("question_id", "id")
-    text_fields = ("answer", "response", "text")
 
     def read_items(self) -> Iterator[Item]:
         items = [item for item, _ in _read(self.sources.only_labels)]
@@ -57,21 +45,22 @@ class Mme(Benchmark):
 
     def _answer_id(self, row: Row) -> str:
         """LLaVA gives both of a pair their image's path as an id, so only the prompt tells them apart."""
-        if (key := row.id(*self.id_fields)) in self.by_id:
+        if (key := row.get(*self.id_fields, kind=Id)) in self.by_id:
             return key
         image = PureWindowsPath(key)  # It splits at either kind of slash.
         task = next((part for part in image.parts if part in TASKS), None)
         ids = (f"{task}/{image.stem}/{label}" for label in ("yes", "no"))
         if not (pair := [self.by_id[item_id] for item_id in ids if item_id in self.by_id]):
             return key
-        prompt = row.get(*QUESTION_FIELDS)
+        prompt = row.get(*self.question_fields)
         if not (asked := [item for item in pair if self.asks(prompt, item)]):
             raise row.error(f"the labels do not ask {prompt!r:.80} of {key}. {self.mismatch_remedy}")
         return max(asked, key=lambda item: len(item.prompt)).id  # One question may hold the other.
 
     def asks(self, prompt: str, item: Item) -> bool:
         """LLaVA replaces MME's instruction with its own."""
-        return plain(item.prompt).removesuffix("please answer yes or no.").strip() in plain(prompt)
+        question = plain_question(item.prompt).removesuffix("please answer yes or no.")
+        return question.strip() in plain_question(prompt)
 
     def match(self, path: Path, method: str | None, subset: bool) -> tuple[list[Item], list[Answer]]:
         items, answers = super().match(path, method, subset)
@@ -89,25 +78,26 @@ class Mme(Benchmark):
 
     def says_yes(self, text: str) -> bool | None:
         start = text.strip().lower()[:4]
-        return True if "yes" in start else False if "no" in start else None
+        if "yes" in start:
+            return True
+        return False if "no" in start else None
 
     def tally(self, items: Sequence[Item], answers: Sequence[Answer]) -> Columns:
-        said = [self.says_yes(answer.text) for answer in answers]
-        wrong = {item.image for item, yes in zip(items, said, strict=True) if yes is not item.truth}
-        rows = [
-            question_tally(item, answer, yes)
-            | {"task": TASKS.index(item.part), "right": yes is item.truth, "both": item.image not in wrong}
-            for item, answer, yes in zip(items, answers, said, strict=True)
-        ]
-        return columns_of(rows)
+        """An answer gets a point if it is right, and another if both of its pair are."""
+        columns = super().tally(items, answers)
+        right = is_right(columns)
+        images = np.array([item.image for item in items])
+        both_right = ~np.isin(images, images[~right])
+        return columns | {"points": right.astype(int) + both_right}
 
     def metrics(self, columns: Columns) -> Metrics:
-        points = columns["right"].astype(int) + columns["both"]
-        rows = {task: columns["task"] == index for index, task in enumerate(TASKS)}
-        tasks = {task: percent(points[own], own) for task, own in rows.items() if own.any()}
-        sums = {name: [tasks[task] for task in group if task in tasks] for name, group in _GROUPS.items()}
-        totals = {name: sum(scores) if scores else np.nan for name, scores in sums.items()}
-        return totals | question_metrics(columns) | {f"{task}/score": score for task, score in tasks.items()}
+        tasks = by_part(columns, TASKS)
+        scores = {task: percent(rows["points"], len(rows["points"])) for task, rows in tasks.items()}
+        totals = {}
+        for group, members in _GROUPS.items():
+            scored = [scores[task] for task in members if task in scores]
+            totals[group] = sum(scored) if scored else np.nan
+        return totals | question_metrics(columns) | {f"{task}/score": score for task, score in scores.items()}
 
 
 def _is_task_file(path: Path) -> bool:
@@ -137,12 +127,12 @@ def _read_file(file: Path, task: str, image: str | None) -> Iterator[tuple[Item,
         cells = [image, *_cells(line)] if image else _cells(line)
         if len(cells) < 3:
             raise InputError(f"{where}: expected an image, a question and a label, with tabs between them.")
-        name, truth = Path(cells[0].strip()), yes_label(cells[2], where)
-        key = f"{task}/{name.stem}/{'yes' if truth else 'no'}"
-        yield (
-            Item(key, f"{task}/{name}", cells[1].strip(), truth, where, task),
-            "\t".join(cells[3:]) if cells[3:] else None,
-        )
+        name, question, label, *rest = cells
+        truth = Row({"label": label}, where).get("label", kind=YesNo)
+        path = Path(name.strip())
+        key = f"{task}/{path.stem}/{'yes' if truth else 'no'}"
+        response = "\t".join(rest) if rest else None
+        yield Item(key, f"{task}/{path}", question.strip(), truth, where, task), response
 
 
 def _cells(line: str) -> list[str]:
@@ -152,5 +142,6 @@ def _cells(line: str) -> list[str]:
 
 def _require_pairs(items: Sequence[Item]) -> None:
     counts = Counter(item.image for item in items)
-    for item in (item for item in items if counts[item.image] == 1):
-        raise InputError(f"{item.where}: {item.image} has one question or answer, where MME has a pair.")
+    for item in items:
+        if counts[item.image] == 1:
+            raise InputError(f"{item.where}: {item.image} has one question or answer, where MME has a pair.")

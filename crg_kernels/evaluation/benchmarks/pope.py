@@ -2,29 +2,18 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from crg_kernels.errors import InputError
-from crg_kernels.evaluation.benchmarks.base import (
-    QUESTION_FIELDS,
-    Answer,
-    Benchmark,
-    Columns,
-    Item,
-    Metrics,
-    Sources,
-    columns_of,
-    plain,
-    taken,
-    yes_label,
-)
-from crg_kernels.evaluation.benchmarks.shared import question_metrics, question_tally
-from crg_kernels.evaluation.labels import Photo, find_photo, number_in, read_labels
-from crg_kernels.io.records import Row, read_rows
+from crg_kernels.evaluation.benchmarks.base import Answer, Benchmark, Columns, Item, Metrics
+from crg_kernels.evaluation.benchmarks.shared import by_part, question_metrics
+from crg_kernels.evaluation.labels import Photo, YesNo, number_in, plain_question, read_labels
+from crg_kernels.io.records import Id, Row, read_rows
 
 SPLITS = ("random", "popular", "adversarial")
 _EACH = 3  # The present objects asked of a photo, and the absent ones.
@@ -33,17 +22,11 @@ _MOST_UNASKED = 0.05  # LLaVA's questions lack 3% of the newer random split. Oth
 
 class Pope(Benchmark):
     headline = ("accuracy", "f1", "auroc", "yes_rate")
-    id_fields = ("question_id", "id")
-    text_fields = ("answer", "response", "text")
     mismatch_remedy = (
         "Check that the labels are those of the answers' split. "
         "For answers to LLaVA's question file, pass that file with --questions."
     )
-
-    def __init__(self, sources: Sources) -> None:
-        self._elsewhere: set[str] = set()  # The ids in --questions of splits that have no labels here.
-        self._notes: list[str] = []
-        super().__init__(sources)
+    _other_splits: Container[str] = ()  # The ids in --questions of splits that have no labels here.
 
     def read_items(self) -> Iterator[Item]:
         files = [file for path in self.sources.labels for file in _files(path)]
@@ -57,7 +40,7 @@ class Pope(Benchmark):
             for file in files:
                 part = _split_of(file) if len(files) > 1 else ""
                 for row in read_rows(file):
-                    key = row.id(*self.id_fields)
+                    key = row.get(*self.id_fields, kind=Id)
                     yield _item(f"{part}/{key}" if part else key, row, row, part)
 
     def _paired(self, path: Path, files: list[Path]) -> Iterator[Item]:
@@ -70,7 +53,8 @@ class Pope(Benchmark):
             if split not in categories:
                 raise InputError(f"{path} has no questions left in the category {split!r}, for {file}.")
             yield from self._paired_split(categories.pop(split), file, split if len(files) > 1 else "")
-        self._elsewhere = {row.id(*self.id_fields) for rows in categories.values() for row in rows}
+        others = chain.from_iterable(categories.values())
+        self._other_splits = {row.get(*self.id_fields, kind=Id) for row in others}
 
     def _paired_split(self, questions: list[Row], file: Path, part: str) -> Iterator[Item]:
         labels = read_rows(file)
@@ -81,7 +65,7 @@ class Pope(Benchmark):
         for question in questions:
             if same := waiting[_subject(question)]:
                 paired += 1
-                yield _item(question.id(*self.id_fields), question, same.pop(0), part)
+                yield _item(question.get(*self.id_fields, kind=Id), question, same.pop(0), part)
         unasked = [label for same in waiting.values() for label in same]
         if len(unasked) > _MOST_UNASKED * len(labels):
             raise unasked[0].error(
@@ -96,14 +80,14 @@ class Pope(Benchmark):
 
     def read_answers(self, path: Path, method: str | None) -> Iterator[tuple[str, Answer]]:
         for key, answer in super().read_answers(path, method):
-            if key not in self._elsewhere:
+            if key not in self._other_splits:
                 yield key, answer
 
     def answer_ids(self, rows: Sequence[Row], path: Path) -> list[str]:
         if any(row.has(*self.id_fields) for row in rows):
             return super().answer_ids(rows, path)
         # POPE's own script pairs answers with questions by their order.
-        if len(rows) < len(self.items) or not all(row.has(*QUESTION_FIELDS) for row in rows):
+        if len(rows) < len(self.items) or not all(row.has(*self.question_fields) for row in rows):
             raise InputError(
                 f"{path} has no question_id, so its {len(rows)} rows must repeat the {len(self.items)} "
                 "questions in order, under 'question'."
@@ -124,7 +108,7 @@ class Pope(Benchmark):
             )
 
     def asks(self, prompt: str, item: Item) -> bool:
-        return _bare(item.prompt) in plain(prompt)
+        return _without_instruction(item.prompt) in plain_question(prompt)
 
     def leave_out(self, unlabelled: Mapping[str, Answer], labelled: int, subset: bool) -> None:
         """RePOPE drops the few questions that it finds ambiguous. Labels that lack most are another set's."""
@@ -141,18 +125,8 @@ class Pope(Benchmark):
             f"out. The first has the id {key!r}."
         )
 
-    def notes(self) -> list[str]:
-        return self._notes
-
-    def find_image(self, folder: Path, item: Item) -> Path:
-        return find_photo(folder, item.image)
-
     def says_yes(self, text: str) -> bool:
         return {"No", "no", "not"}.isdisjoint(text.split(".")[0].replace(",", "").split())
-
-    def tally(self, items: Sequence[Item], answers: Sequence[Answer]) -> Columns:
-        pairs = zip(items, answers, strict=True)
-        return columns_of([question_tally(x, y, self.says_yes(y.text)) | {"part": x.part} for x, y in pairs])
 
     @cached_property
     def _parts(self) -> list[str]:
@@ -160,18 +134,18 @@ class Pope(Benchmark):
 
     def metrics(self, columns: Columns) -> Metrics:
         """With several splits, each metric is their mean."""
-        parts = {
-            name: taken(columns, rows) for name in self._parts if (rows := columns["part"] == name).any()
-        }
-        found = {name: question_metrics(rows) for name, rows in parts.items()}
-        result = {key: float(np.mean([x[key] for x in found.values()])) for key in next(iter(found.values()))}
-        result |= _counts(columns)
-        for name in filter(None, parts):
-            result |= {f"{name}/{key}": x for key, x in (found[name] | _counts(parts[name])).items()}
+        splits = by_part(columns, self._parts)
+        metrics = {split: question_metrics(rows) for split, rows in splits.items()}
+        names = next(iter(metrics.values()))
+        result = {name: float(np.mean([split[name] for split in metrics.values()])) for name in names}
+        result |= _confusion(columns)
+        for split in filter(None, splits):  # A single split has no name.
+            own = metrics[split] | _confusion(splits[split])
+            result |= {f"{split}/{name}": value for name, value in own.items()}
         return result
 
 
-def _counts(columns: Columns) -> Metrics:
+def _confusion(columns: Columns) -> Metrics:
     yes, truth = columns["yes"], columns["truth"]
     cells = {"tp": yes & truth, "fp": yes & ~truth, "tn": ~yes & ~truth, "fn": ~yes & truth}
     return {name: int(cell.sum()) for name, cell in cells.items()}
@@ -190,13 +164,13 @@ def _split_of(file: Path) -> str:
 
 
 def _item(key: str, question: Row, label: Row, part: str) -> Item:
-    truth = yes_label(label.get("label"), label.where)
+    truth = label.get("label", kind=YesNo)
     return Item(key, question.get("image"), question.get("text", "question"), truth, label.where, part)
 
 
-def _bare(question: str) -> str:
-    """Without the instruction that LLaVA puts on a second line."""
-    return plain(question.strip().split("\n")[0])
+def _without_instruction(question: str) -> str:
+    """LLaVA puts its instruction on a second line."""
+    return plain_question(question.strip().split("\n")[0])
 
 
 def _photo_key(image: str) -> str:
@@ -204,7 +178,7 @@ def _photo_key(image: str) -> str:
 
 
 def _subject(row: Row) -> tuple[str, str]:
-    return _photo_key(row.get("image")), _bare(row.get("text", "question"))
+    return _photo_key(row.get("image")), _without_instruction(row.get("text", "question"))
 
 
 def build_questions(photos: Sequence[Photo], negatives: str, seed: int) -> Iterator[Item]:
@@ -223,9 +197,13 @@ def build_questions(photos: Sequence[Photo], negatives: str, seed: int) -> Itera
         chance.shuffle(absent)
         for number, name in enumerate(asked):
             rank = {"random": Counter[str](), "popular": frequency, "adversarial": together[name]}[negatives]
-            absent.remove(missing := max(absent, key=rank.__getitem__))
-            for offset, word in enumerate((name, missing)):
-                text = f"Is there {'an' if word[0] in 'aeiou' else 'a'} {word} in the image?"
-                yield Item(
-                    f"{photo.id}/{2 * number + offset + 1}", photo.image, text, not offset, photo.where
-                )
+            missing = max(absent, key=rank.__getitem__)
+            absent.remove(missing)
+            yield _built_item(photo, 2 * number + 1, name, truth=True)
+            yield _built_item(photo, 2 * number + 2, missing, truth=False)
+
+
+def _built_item(photo: Photo, number: int, name: str, truth: bool) -> Item:
+    article = "an" if name[0] in "aeiou" else "a"
+    question = f"Is there {article} {name} in the image?"
+    return Item(f"{photo.id}/{number}", photo.image, question, truth, photo.where)
