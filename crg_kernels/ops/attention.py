@@ -8,7 +8,7 @@ from torch import Tensor
 from crg_kernels.errors import InputError
 from crg_kernels.ops.backends import Backend, kernels
 from crg_kernels.ops.contract import Attention, wide_dtype
-from crg_kernels.ops.library import packed
+from crg_kernels.ops.library import empty_per_route, gradients, packed
 
 
 class Split(NamedTuple):
@@ -68,8 +68,8 @@ def attention_inputs(
         span = torch.arange(2, dtype=torch.int32, device=q.device).mul(length).expand(batch, rows, 2)
     elif span.dtype == torch.int64:
         span = span.clamp(0, length).int()
-    wide = wide_dtype(q.dtype)
-    gates = q.new_ones((batch, rows, heads, 2), dtype=wide) if gates is None else gates.to(wide)
+    gate_dtype = wide_dtype(q.dtype)
+    gates = q.new_ones((batch, rows, heads, 2), dtype=gate_dtype) if gates is None else gates.to(gate_dtype)
     kinds = visual.to(torch.int8) if visual.dtype == torch.bool else visual
     for name, tensor, shape, dtype in (
         ("k", k, (batch, rows, kv_heads, size), q.dtype),
@@ -78,7 +78,7 @@ def attention_inputs(
         ("values", values, (batch, kv_heads, length, size), q.dtype),
         ("visual", kinds, (batch, length), torch.int8),
         ("span", span, (batch, rows, 2), torch.int32),
-        ("gates", gates, (batch, rows, heads, 2), wide),
+        ("gates", gates, (batch, rows, heads, 2), gate_dtype),
     ):
         if tensor.shape != shape or tensor.dtype != dtype or tensor.device != q.device:
             raise InputError(
@@ -102,7 +102,7 @@ def split_routes(a: Attention, backend: Backend = "auto") -> Split:
     """O_vis and O_txt of every head, from one read of the cache. Differentiable in q, k and v."""
     if _needs_dispatcher(a):
         return Split(*torch.ops.crg.attention(*a, backend)[1:])
-    split = Split(a.gates.new_empty((*a.gates.shape, a.q.shape[3])), a.gates.new_empty(a.gates.shape))
+    split = Split(empty_per_route(a.q, a.q.shape[3]), empty_per_route(a.q))
     kernels(backend, a.q.device, a.q.dtype).attention(a, None, *split)
     return split
 
@@ -115,9 +115,7 @@ def route_effects(a: Attention, split: Split, grad: Tensor, backend: Backend = "
     if _needs_dispatcher(a):
         with torch.no_grad():
             return RouteGradients(*torch.ops.crg.attention_backward(grad, *split, *a, backend))
-    result = RouteGradients._make(x.new_empty(x.shape) for x in (a.gates, q, a.k, a.v))
-    kernels(backend, q.device, q.dtype).attention_backward(a, packed(grad), *split, *result)
-    return result
+    return RouteGradients(*gradients(a, grad, *split, backend))
 
 
 def _needs_dispatcher(a: Attention) -> bool:

@@ -47,15 +47,15 @@ class Kernels:
         return weights
 
     def capture(
-        self, region: Callable[["Kernels"], None], device: torch.device, beside: object = None
+        self, region: Callable[["Kernels"], None], device: torch.device, shares_memory_with: object = None
     ) -> Callable[[], None]:
         """Turn a region into one call that replays it on the same tensors.
 
         The region may only take views and call the kernels that it is handed, and running it twice
-        must give what running it once does. `beside` is an earlier capture that never runs at the same time.
+        must give what running it once does. Captures that share memory must never run at the same time.
         """
         run = partial(region, self)
-        return CudaGraph(run, device, beside) if device.type == "cuda" else run
+        return CudaGraph(run, device, shares_memory_with) if device.type == "cuda" else run
 
     def attention(
         self,
@@ -96,7 +96,7 @@ class Kernels:
         """
         rows = _Rows(_selected(a, sequences))
         g = rows.grouped(grad)
-        inner = (_wide(grad)[..., None, :] * routes).sum(-1)
+        inner = (_upcast(grad)[..., None, :] * routes).sum(-1)
         gates = rows.grouped(a.gates)
         gate = torch.where(rows.visual, gates[..., :1], gates[..., 1:])
         p = rows.scores.softmax(-1)
@@ -143,7 +143,7 @@ class Kernels:
     ) -> None:
         """out (+)= the gradient of `rms_norm` with respect to x. `out` may be `grad`."""
         unit, inverse = _normalised(x, len(weight), eps)
-        g = _wide(grad).view_as(unit) * weight
+        g = _upcast(grad).view_as(unit) * weight
         dx = (inverse * (g - unit * (g * unit).mean(-1, keepdim=True))).flatten(1)
         out.copy_(dx + out if accumulate else dx)
 
@@ -152,17 +152,17 @@ class Kernels:
 
         The inverse rotation is also the backward pass.
         """
-        low, high = _wide(x).unflatten(1, (-1, 2, cos.shape[1])).unbind(2)
+        low, high = _upcast(x).unflatten(1, (-1, 2, cos.shape[1])).unbind(2)
         cos, sin = cos[:, None], (-sin if inverse else sin)[:, None]
         x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1).flatten(1))
 
     def swiglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
         """out = silu(gate) * up, all [N, W]."""
-        out.copy_(F.silu(_wide(gate)) * up)
+        out.copy_(F.silu(_upcast(gate)) * up)
 
     def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
         """The gradients of `swiglu` with respect to its two inputs."""
-        gate = _wide(gate)
+        gate = _upcast(gate)
         sigmoid = gate.sigmoid()
         d_gate.copy_(sigmoid * (1 + gate * (1 - sigmoid)) * up * grad)
         d_up.copy_(sigmoid * gate * grad)
@@ -214,7 +214,7 @@ class _Rows:
             start = torch.maximum(start, end - (a.window - 1))
         seen = (position >= start) & (position < end) & (a.kinds >= 0)[:, None]  # [B, R, T]
         used = seen.any(1)[:, None, :, None]
-        self.keys, self.values = (_wide(torch.where(used, x, 0)) for x in (a.keys, a.values))
+        self.keys, self.values = (_upcast(torch.where(used, x, 0)) for x in (a.keys, a.values))
         self.visual = F.pad(a.kinds > 0, (0, 1))[:, None, None, None]
         scores = self.dot(self.grouped(a.q), self.keys, a.k) * a.scale
         if a.softcap:
@@ -222,7 +222,7 @@ class _Rows:
         self.scores = scores.masked_fill(~F.pad(seen, (0, 1), value=True)[:, :, None, None], -torch.inf)
 
     def grouped(self, x: Tensor) -> Tensor:
-        return _wide(x).unflatten(2, (self.kv_heads, -1))
+        return _upcast(x).unflatten(2, (self.kv_heads, -1))
 
     @staticmethod
     def dot(x: Tensor, cached: Tensor, own: Tensor) -> Tensor:
@@ -240,11 +240,11 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _wide(x: Tensor) -> Tensor:
+def _upcast(x: Tensor) -> Tensor:
     return x.to(wide_dtype(x.dtype))
 
 
 def _normalised(x: Tensor, width: int, eps: float) -> tuple[Tensor, Tensor]:
-    groups = _wide(x).unflatten(1, (-1, width))
+    groups = _upcast(x).unflatten(1, (-1, width))
     inverse = (groups.square().mean(-1, keepdim=True) + eps).rsqrt()
     return groups * inverse, inverse

@@ -12,7 +12,6 @@ from crg_kernels.errors import BackendError
 from crg_kernels.ops.contract import Attention, Kernels
 
 INSTRUCTION_SETS: list[str] = _C.instruction_sets()  # Those that this processor runs, fastest first.
-THREADED: bool = _C.threaded
 
 
 class CpuKernels(Kernels):
@@ -31,7 +30,7 @@ class CpuKernels(Kernels):
         return torch.float32
 
     def capture(
-        self, region: Callable[[Kernels], None], device: torch.device, beside: object = None
+        self, region: Callable[[Kernels], None], device: torch.device, shares_memory_with: object = None
     ) -> Callable[[], None]:
         program = _C.Program(self.instruction_set)
         region(cast(Kernels, _Recorder(CpuKernels(self.instruction_set, program))))

@@ -13,13 +13,13 @@ _capturing = threading.Lock()  # CUDA allows a process one capture at a time.
 class CudaGraph:
     """A region captured once on `device`; calling it replays the region on the current stream.
 
-    It shares its temporary memory with `beside`, so the two must never run at once.
+    Graphs that share their temporary memory must never run at once.
     """
 
-    def __init__(self, region: Callable[[], None], device: torch.device, beside: object = None) -> None:
+    def __init__(self, region: Callable[[], None], device: torch.device, shares_memory_with: object) -> None:
         self._device = device
         self._graph = torch.cuda.CUDAGraph()
-        pool = beside._graph.pool() if isinstance(beside, CudaGraph) else None
+        pool = shares_memory_with._graph.pool() if isinstance(shares_memory_with, CudaGraph) else None
         with _capturing, torch.cuda.device(device):
             side = torch.cuda.Stream()
             side.wait_stream(torch.cuda.current_stream())

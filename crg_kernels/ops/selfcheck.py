@@ -27,11 +27,8 @@ def _run_all(
     results: dict[str, Tensor] = {}
 
     def random(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        return (
-            torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-            .to(rounded)
-            .to(device, dtype)
-        )
+        values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return values.to(rounded).to(device, dtype)
 
     def result(name: str, *shape: int, dtype: torch.dtype = dtype) -> Tensor:
         return results.setdefault(name, torch.zeros(shape, device=device, dtype=dtype))

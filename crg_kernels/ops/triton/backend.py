@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from crg_kernels.errors import BackendError, InputError
 from crg_kernels.ops.contract import Attention, Kernels
@@ -78,9 +79,10 @@ class TritonKernels(Kernels):
         sequences: Tensor | None = None,
     ) -> None:
         plan = self._plan(a)
-        both = routes is not None
-        scratch = _partials(a, plan, (1 + both) * a.q.shape[3]), _partials(a, plan, 2)
-        self._split(forward.attend_split, a, sequences, plan, scratch, ROUTES=both)
+        with_routes = routes is not None
+        width = a.q.shape[3] * (2 if with_routes else 1)
+        scratch = _partials(a, plan, width), _partials(a, plan, 2)
+        self._split(forward.attend_split, a, sequences, plan, scratch, ROUTES=with_routes)
         self._merge(forward.merge_outputs, a, plan, (*scratch, out, routes, stats))
 
     def attention_backward(
@@ -97,15 +99,14 @@ class TritonKernels(Kernels):
     ) -> None:
         plan = self._plan(a)
         shared = grad, routes, stats, _partials(a, plan, a.q.shape[3])
-        members = min(_power_of_two(plan.common["GROUP"]), 8)
+        members = min(next_power_of_2(plan.common["GROUP"]), 8)
         self._split(backward.differentiate_split, a, sequences, plan, shared)
         self._merge(backward.merge_gradients, a, plan, (*shared, effects, dq, dk, dv), MEMBERS=members)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         grid, meta = _norm_plan(x, weight)
-        self.launch(
-            rowwise.rms_norm, grid, x.device, _view(x), *_view(weight), float(eps), _view(out), **meta
-        )
+        args = _view(x), *_view(weight), float(eps), _view(out)
+        self.launch(rowwise.rms_norm, grid, x.device, *args, **meta)
 
     def rms_norm_backward(
         self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False
@@ -116,9 +117,9 @@ class TritonKernels(Kernels):
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> None:
         half = cos.shape[1]
-        heads, block = x.shape[1] // (2 * half), max(1, _ELEMENTWISE_BLOCK // _power_of_two(2 * half))
+        heads, block = x.shape[1] // (2 * half), max(1, _ELEMENTWISE_BLOCK // next_power_of_2(2 * half))
         args = _view(x), _view(cos), _view(sin), heads, -1.0 if inverse else 1.0
-        self.launch(rowwise.rope, (len(x), _cdiv(heads, block)), x.device, *args, HALF=half, BLOCK=block)
+        self.launch(rowwise.rope, (len(x), cdiv(heads, block)), x.device, *args, HALF=half, BLOCK=block)
 
     def swiglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
         self._elementwise(rowwise.swiglu, gate, up, out)
@@ -128,7 +129,7 @@ class TritonKernels(Kernels):
 
     def _elementwise(self, kernel: Any, *tensors: Tensor) -> None:
         rows, width = tensors[0].shape
-        grid = rows, _cdiv(width, _ELEMENTWISE_BLOCK)
+        grid = rows, cdiv(width, _ELEMENTWISE_BLOCK)
         self.launch(kernel, grid, tensors[0].device, *map(_view, tensors), width, BLOCK=_ELEMENTWISE_BLOCK)
 
     def _plan(self, a: Attention) -> _Plan:
@@ -140,11 +141,11 @@ class TritonKernels(Kernels):
             )
         group = heads // kv_heads
         tile = _tile(rows * group, size, a.keys.dtype)
-        tiles = batch * kv_heads * _cdiv(rows * group, tile["QUERIES"])
+        tiles = batch * kv_heads * cdiv(rows * group, tile["QUERIES"])
         # Rounding down keeps all programs in one wave.
         wave = _WARPS_PER_PROCESSOR // tile["num_warps"] * self.processors(a.q.device)
         splits = min(max(wave // max(tiles, 1), 1), _MAX_SPLITS)
-        merge = {"SPLITS": _power_of_two(splits), "num_warps": 8 if size > 128 else 4, "num_stages": 1}
+        merge = {"SPLITS": next_power_of_2(splits), "num_warps": 8 if size > 128 else 4, "num_stages": 1}
         common = {"HEADS": heads, "GROUP": group, "SIZE": size, **_ALL_REGISTERS}
         return _Plan(tiles, splits, common, tile, merge)
 
@@ -190,7 +191,7 @@ def _tile(queries: int, size: int, dtype: torch.dtype) -> dict[str, int]:
 
 def _norm_plan(x: Tensor, weight: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
     width = len(weight)
-    warps = min(max(_power_of_two(width) // 256, 1), 16)
+    warps = min(max(next_power_of_2(width) // 256, 1), 16)
     return (len(x), x.shape[1] // width), {"WIDTH": width, "num_warps": warps}
 
 
@@ -213,11 +214,3 @@ def _scoring(a: Attention) -> tuple[float, float | None]:
 @cache
 def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
-
-
-def _cdiv(n: int, d: int) -> int:
-    return -(-n // d)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from crg_kernels.ops.triton import tiles
 from crg_kernels.ops.triton.primitives import (
     at,
     dot,
@@ -11,20 +12,6 @@ from crg_kernels.ops.triton.primitives import (
     rounded,
     store_rows,
     store_vector,
-)
-from crg_kernels.ops.triton.tiles import (
-    VARYING,
-    by_route,
-    load_pair,
-    merged_head,
-    next_run,
-    own_score,
-    read_cache,
-    read_kinds,
-    score,
-    split_spans,
-    tile_queries,
-    visible,
 )
 
 
@@ -51,7 +38,7 @@ def _through_softcap(slope: tl.tensor, scores: tl.tensor, softcap: tl.tensor) ->
     return slope
 
 
-@triton.jit(do_not_specialize=VARYING)
+@triton.jit(do_not_specialize=tiles.VARYING)
 def differentiate_split(
     q: tl.tuple,
     keys: tl.tuple,
@@ -77,43 +64,43 @@ def differentiate_split(
     KEYS: tl.constexpr,
 ) -> None:
     """One split's part of dq."""
-    b, kv, r, h, exists = tile_queries(rows, HEADS, GROUP, QUERIES)
-    start, end = split_spans(at(span, (b, r)), exists, length, reach, KEYS)
+    b, kv, r, h, exists = tiles.tile_queries(rows, HEADS, GROUP, QUERIES)
+    start, end = tiles.split_spans(at(span, (b, r)), exists, length, reach, KEYS)
     sequence = b if sequences is None else tl.load(sequences + b)
     kinds = at((kinds, kinds_stride), (sequence,))
     heads = (b, r, h)
     queries, g = load_rows(at(q, heads), exists, SIZE), load_rows(at(grad, heads), exists, SIZE)
-    g_vis, g_txt = load_pair(at(gates, heads), exists)
-    top, total = load_pair(at(stats, heads), exists)
-    wide = g.to(tl.float32)
-    visual, text = _route_effects(wide, routes, heads, exists, SIZE)
+    g_vis, g_txt = tiles.load_pair(at(gates, heads), exists)
+    top, total = tiles.load_pair(at(stats, heads), exists)
+    g_fp32 = g.to(tl.float32)
+    visual, text = _route_effects(g_fp32, routes, heads, exists, SIZE)
     mean = g_vis * visual + g_txt * text
     factor = scale / total
     if g.dtype == tl.float16:
         # The slopes pass through fp16, whose range is narrow: divide G's magnitude out until the end.
-        norm = tl.maximum(tl.sqrt(tl.sum(wide * wide, 1)), 1e-12)
+        norm = tl.maximum(tl.sqrt(tl.sum(g_fp32 * g_fp32, 1)), 1e-12)
         factor *= norm
 
     dq = tl.zeros(queries.shape, tl.float32)
-    begin, stop = next_run(start, end, 0)
+    begin, stop = tiles.next_run(start, end, 0)
     while begin < stop:
-        kind = read_kinds(kinds, begin + tl.arange(0, KEYS), stop)
+        kind = tiles.read_kinds(kinds, begin + tl.arange(0, KEYS), stop)
         for offset in range(begin, stop, KEYS):
             position = offset + tl.arange(0, KEYS)
-            k, v = read_cache(keys, values, (sequence, kv, position), kind, SIZE)
-            scores = score(dot(queries, tl.trans(k)), scale, softcap)
-            seen = visible(position, kind, start, end)
+            k, v = tiles.read_cache(keys, values, (sequence, kv, position), kind, SIZE)
+            scores = tiles.score(dot(queries, tl.trans(k)), scale, softcap)
+            seen = tiles.visible(position, kind, start, end)
             weights = _weight(tl.where(seen, scores, float("-inf")), top[:, None])
-            slopes = weights * (by_route(kind, g_vis, g_txt) * dot(g, tl.trans(v)) - mean[:, None])
+            slopes = weights * (tiles.by_route(kind, g_vis, g_txt) * dot(g, tl.trans(v)) - mean[:, None])
             if g.dtype == tl.float16:
                 slopes *= (1.0 / norm)[:, None]
             dq = dot(rounded(_through_softcap(slopes, scores, softcap), k.dtype), k, dq)
-            kind = read_kinds(kinds, position + KEYS, stop)
-        begin, stop = next_run(start, end, stop)
+            kind = tiles.read_kinds(kinds, position + KEYS, stop)
+        begin, stop = tiles.next_run(start, end, stop)
     store_rows(at(partials, (b, r, h, tl.program_id(1))), dq * factor[:, None], exists, SIZE)
 
 
-@triton.jit(do_not_specialize=VARYING)
+@triton.jit(do_not_specialize=tiles.VARYING)
 def merge_gradients(
     q: tl.tuple,
     k: tl.tuple,
@@ -138,7 +125,7 @@ def merge_gradients(
     MEMBERS: tl.constexpr,
 ) -> None:
     """One head's effects and dq. dk and dv sum over a group of heads, and its first head writes them."""
-    b, r, h = merged_head(rows, HEADS)
+    b, r, h = tiles.merged_head(rows, HEADS)
     own = (b, r, h // GROUP)
     key, value = load_vector(at(k, own), SIZE), load_vector(at(v, own), SIZE)
     split = tl.arange(0, SPLITS)
@@ -151,13 +138,13 @@ def merge_gradients(
         heads, exists, mine = (b, r, h + member), member < count, member == 0
         queries = load_rows(at(q, heads), exists, SIZE).to(tl.float32)
         g = load_rows(at(grad, heads), exists, SIZE).to(tl.float32)
-        g_vis, g_txt = load_pair(at(gates, heads), exists)
-        top, total = load_pair(at(stats, heads), exists)
+        g_vis, g_txt = tiles.load_pair(at(gates, heads), exists)
+        top, total = tiles.load_pair(at(stats, heads), exists)
         visual, text = _route_effects(g, routes, heads, exists, SIZE)
         tl.store(at(effects, heads), visual, mask=mine)
         tl.store(at(effects, heads) + 1, text, mask=mine)
 
-        scores = own_score(queries, key[None, :], scale, softcap)
+        scores = tiles.own_score(queries, key[None, :], scale, softcap)
         alpha = _weight(scores, top) / total
         slopes = alpha * (g_txt * (tl.sum(g * value[None, :], 1) - text) - g_vis * visual) * scale
         slopes = _through_softcap(slopes, scores, softcap)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from crg_kernels.ops.triton import tiles
 from crg_kernels.ops.triton.primitives import (
     at,
     dot,
@@ -12,25 +13,11 @@ from crg_kernels.ops.triton.primitives import (
     store_rows,
     store_vector,
 )
-from crg_kernels.ops.triton.tiles import (
-    VARYING,
-    by_route,
-    load_pair,
-    merged_head,
-    next_run,
-    own_score,
-    read_cache,
-    read_kinds,
-    score,
-    split_spans,
-    tile_queries,
-    visible,
-)
 
 _FLOOR = tl.constexpr(-3e38)  # The top score of no keys. It is finite, because -inf - -inf is NaN.
 
 
-@triton.jit(do_not_specialize=VARYING)
+@triton.jit(do_not_specialize=tiles.VARYING)
 def attend_split(
     q: tl.tuple,
     keys: tl.tuple,
@@ -55,25 +42,25 @@ def attend_split(
     ROUTES: tl.constexpr,
 ) -> None:
     """One split's top score, total weight and unnormalised output: (O_vis, O_txt), or their gated sum."""
-    b, kv, r, h, exists = tile_queries(rows, HEADS, GROUP, QUERIES)
-    start, end = split_spans(at(span, (b, r)), exists, length, reach, KEYS)
+    b, kv, r, h, exists = tiles.tile_queries(rows, HEADS, GROUP, QUERIES)
+    start, end = tiles.split_spans(at(span, (b, r)), exists, length, reach, KEYS)
     sequence = b if sequences is None else tl.load(sequences + b)
     kinds = at((kinds, kinds_stride), (sequence,))
     queries = load_rows(at(q, (b, r, h)), exists, SIZE)
-    g_vis, g_txt = load_pair(at(gates, (b, r, h)), exists)
+    g_vis, g_txt = tiles.load_pair(at(gates, (b, r, h)), exists)
 
     top = tl.full([QUERIES], _FLOOR, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     first = tl.zeros(queries.shape, tl.float32)
     second = tl.zeros(queries.shape, tl.float32)
-    begin, stop = next_run(start, end, 0)
+    begin, stop = tiles.next_run(start, end, 0)
     while begin < stop:
-        kind = read_kinds(kinds, begin + tl.arange(0, KEYS), stop)
+        kind = tiles.read_kinds(kinds, begin + tl.arange(0, KEYS), stop)
         for offset in range(begin, stop, KEYS):
             position = offset + tl.arange(0, KEYS)
-            k, v = read_cache(keys, values, (sequence, kv, position), kind, SIZE)
-            scores = score(dot(queries, tl.trans(k)), scale, softcap)
-            scores = tl.where(visible(position, kind, start, end), scores, float("-inf"))
+            k, v = tiles.read_cache(keys, values, (sequence, kv, position), kind, SIZE)
+            scores = tiles.score(dot(queries, tl.trans(k)), scale, softcap)
+            scores = tl.where(tiles.visible(position, kind, start, end), scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             decay = tl.exp(top - new_top)
             weights = tl.exp(scores - new_top[:, None])
@@ -84,10 +71,10 @@ def attend_split(
                 second = dot(rounded(text, v.dtype), v, second * decay[:, None])
                 weights = tl.where(kind[None, :] > 0, weights, 0.0)
             else:
-                weights *= by_route(kind, g_vis, g_txt)
+                weights *= tiles.by_route(kind, g_vis, g_txt)
             first = dot(rounded(weights, v.dtype), v, first * decay[:, None])
-            kind = read_kinds(kinds, position + KEYS, stop)
-        begin, stop = next_run(start, end, stop)
+            kind = tiles.read_kinds(kinds, position + KEYS, stop)
+        begin, stop = tiles.next_run(start, end, stop)
 
     slot = (b, r, h, tl.program_id(1))
     store_rows(at(partials, slot), first, exists, SIZE)
@@ -97,7 +84,7 @@ def attend_split(
     tl.store(at(partial_stats, slot) + 1, total, mask=exists)
 
 
-@triton.jit(do_not_specialize=VARYING)
+@triton.jit(do_not_specialize=tiles.VARYING)
 def merge_outputs(
     q: tl.tuple,
     k: tl.tuple,
@@ -118,14 +105,14 @@ def merge_outputs(
     SPLITS: tl.constexpr,
 ) -> None:
     """Put one head's splits and its own key under one softmax. Outputs that are None are skipped."""
-    b, r, h = merged_head(rows, HEADS)
+    b, r, h = tiles.merged_head(rows, HEADS)
     head, own = (b, r, h), (b, r, h // GROUP)
     split = tl.arange(0, SPLITS)
     slots, used = (b, r, h, split), split < splits
 
     tops = tl.load(at(partial_stats, slots), mask=used, other=_FLOOR)
     totals = tl.load(at(partial_stats, slots) + 1, mask=used, other=0.0)
-    own_top = own_score(load_vector(at(q, head), SIZE), load_vector(at(k, own), SIZE), scale, softcap)
+    own_top = tiles.own_score(load_vector(at(q, head), SIZE), load_vector(at(k, own), SIZE), scale, softcap)
     top = tl.maximum(tl.max(tops, 0), own_top)
     weights, own_weight = tl.exp(tops - top), tl.exp(own_top - top)
     total = tl.sum(weights * totals, 0) + own_weight
