@@ -13,23 +13,16 @@ _TITLES = {"visual": "Δvis", "text": "Δtxt", "vri": "VRI", "attention": "VAR",
 
 def head_maps(trace: "Trace", token: int) -> Figure:
     figure = Figure((12, 5.5), layout="constrained")
-    figure.suptitle(
-        f"{trace.reading.pieces[token]!r}: grounding {trace.reading.grounding[token]:.2f}", parse_math=False
-    )
+    piece, grounding = trace.reading.pieces[token], trace.reading.grounding[token]
+    figure.suptitle(f"{piece!r}: grounding {grounding:.2f}", parse_math=False)
     *panels, photo = figure.subplots(2, 3).flat
     ticks = range(0, len(trace.layers), 4)
     for axes, (name, title) in zip(panels, _TITLES.items(), strict=True):
-        colours, norm = (
-            ("RdBu_r", CenteredNorm()) if name in ("visual", "text") else ("cividis", Normalize(0, 1))
-        )
+        signed = name in ("visual", "text")
+        colours, norm = ("RdBu_r", CenteredNorm()) if signed else ("cividis", Normalize(0, 1))
         figure.colorbar(axes.imshow(getattr(trace, name)[token].T.numpy(), colours, norm, aspect="auto"))
-        axes.set(
-            title=title,
-            xlabel="Layer",
-            ylabel="Head",
-            xticks=ticks,
-            xticklabels=[trace.layers[i] for i in ticks],
-        )
+        axes.set(title=title, xlabel="Layer", ylabel="Head")
+        axes.set_xticks(ticks, [trace.layers[tick] for tick in ticks])
     width, height = trace.photo.size
     photo.imshow(trace.photo, extent=(0, width, height, 0))
     if trace.sources is not None:

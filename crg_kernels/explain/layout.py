@@ -43,9 +43,7 @@ def _square(count: int, start: int = 0) -> Tensor:
 
 
 def _stretched(prompt: _Prompt) -> Layout | None:
-    if not _is_square(prompt.keys):
-        return None
-    return Layout([_square(prompt.keys)])
+    return Layout([_square(prompt.keys)]) if _is_square(prompt.keys) else None
 
 
 def _cropped(prompt: _Prompt) -> Layout | None:
@@ -63,18 +61,17 @@ def _cropped(prompt: _Prompt) -> Layout | None:
 def _tiled(prompt: _Prompt) -> Layout | None:
     """The tiles row by row, and then the whole photo."""
     text = prompt.processor.tokenizer.decode(prompt.inputs["input_ids"][0])
-    each = getattr(prompt.processor, "image_seq_len", None)
-    if not each or not _is_square(each):
+    tile_keys = getattr(prompt.processor, "image_seq_len", None)
+    if not tile_keys or not _is_square(tile_keys):
         return None
-    views = [_square(each, prompt.keys - each)]
-    if tiles := prompt.keys // each - 1:
+    views = [_square(tile_keys, prompt.keys - tile_keys)]
+    if tiles := prompt.keys // tile_keys - 1:
         rows = max(map(int, re.findall(r"<row_(\d+)_col_1>", text)), default=0)
         if not rows or tiles % rows:  # The tokenizer lacks the tiles' marks.
             return None
-        side = math.isqrt(each)
-        views.append(
-            torch.arange(tiles * each).view(rows, -1, side, side).transpose(1, 2).reshape(rows * side, -1)
-        )
+        side = math.isqrt(tile_keys)
+        by_tile = torch.arange(tiles * tile_keys).view(rows, -1, side, side)
+        views.append(by_tile.transpose(1, 2).reshape(rows * side, -1))
     return Layout(views)
 
 

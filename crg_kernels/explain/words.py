@@ -71,9 +71,8 @@ def without_sentences(text: str, places: Sequence[int]) -> str:
 
 
 def pieces_of(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
-    texts = tokenizer.batch_decode(
-        [tokens[:end] for end in range(1, len(tokens) + 1)], skip_special_tokens=True
-    )
+    prefixes = [tokens[:end] for end in range(1, len(tokens) + 1)]
+    texts = tokenizer.batch_decode(prefixes, skip_special_tokens=True)
     whole = texts[-1].strip()
     shared = (len(commonprefix([text.lstrip(), whole])) for text in texts)  # noqa: RUF071 (not paths)
     return [whole[start:end] for start, end in pairwise([0, *accumulate(shared, max)])]
@@ -85,8 +84,8 @@ def find_words(prompt: str, pieces: Sequence[str]) -> Iterator[Word]:
     used = {form for word in _WORD.findall(prompt) for form in _forms(word)}
     for match in _WORD.finditer("".join(pieces)):
         first, last = bisect_right(ends, match.start()), bisect_right(ends, match.end() - 1)
-        stem, *_ = forms = _forms(match[0])
-        new = is_new_content_word(stem, used) and not re.search("n['’]t$", match[0])
+        forms = _forms(match[0])
+        new = is_new_content_word(forms[0], used) and not re.search("n['’]t$", match[0])
         used.update(forms)
         yield Word(match[0], match.start(), (first, last + 1), new)
 
@@ -107,9 +106,8 @@ def read_words(
         word = word._replace(grounding=grounding[word.tokens[0]])
         if word.new and calibration:
             thing, doubt = chances[word.tokens[0]]
-            word = word._replace(
-                thing=thing, doubt=doubt, doubtful=risk(thing, doubt) >= calibration.threshold
-            )
+            doubtful = risk(thing, doubt) >= calibration.threshold
+            word = word._replace(thing=thing, doubt=doubt, doubtful=doubtful)
         words.append(word)
     return Reading(pieces, grounding, words, calibration is not None)
 

@@ -7,20 +7,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from crg_kernels.errors import InputError
 
-# By EXIF orientation. Pillow's exif_transpose also writes the other tags back, and fails on odd ones.
-_TO_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _USUAL_WHITES = {"F": (1, 255), "I": (255, 65535)}  # 32-bit samples have no fixed range.
 _OVERSHOOT = 1.1  # Resampling leaves some samples above white.
 _LONGEST_NAME = 200
@@ -40,12 +30,14 @@ def load_image(path: Path) -> Image.Image:
 
 def as_shown(image: Image.Image) -> Image.Image:
     """Upright 8-bit RGB with no metadata, and white behind whatever is transparent."""
-    turn = _turn_to_upright(image)
+    orientation = _orientation(image)
     if image.mode.startswith(("I", "F")):  # `convert` would clip these to black or white.
         image = _in_eight_bits(image)
     layer = image.convert("RGBA" if image.has_transparency_data else "RGB").convert("RGBA")
     shown = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer).convert("RGB")
-    return shown if turn is None else shown.transpose(turn)
+    # It gets this one tag, because exif_transpose writes the others back, and fails on odd ones.
+    shown.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(shown)
 
 
 def _open_without_waiting(path: str, flags: int) -> int:
@@ -74,12 +66,12 @@ def _open(file: BinaryIO) -> Image.Image:
     return image
 
 
-def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+def _orientation(image: Image.Image) -> int:
     image.load()  # Pillow turns a TIFF as it loads, and finds a PNG's EXIF after the pixels.
     try:
-        return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
     except Exception:  # A viewer shows the pixels as they are stored if it cannot parse the EXIF block.
-        return None
+        return 1
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

@@ -134,23 +134,20 @@ def write_file(path: Path, content: str | bytes, format: Format | None, like: Pa
 
 
 def _replace(path: Path, data: bytes, like: Path | None) -> None:
-    models = [file.stat() for file in (path, like) if file and file.exists()]
+    existing = [file.stat() for file in (path, like) if file and file.exists()]
     unfinished = path.with_name(f".crg-{uuid.uuid4().hex}")
     try:
-        unfinished.touch(0o600 if models else 0o666, exist_ok=False)
-        with unfinished.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        unfinished.touch(0o600 if existing else 0o666, exist_ok=False)
+        _append(unfinished, data)
         if path.exists() and path.stat().st_nlink > 1:  # A rename would part it from its other names.
             unfinished.unlink()  # It has shown that there is room.
             path.write_bytes(data)
             return
-        if models:
+        if existing:
             with suppress(PermissionError):
-                os.chown(unfinished, -1, models[0].st_gid)
-                os.chown(unfinished, models[0].st_uid, -1)
-            unfinished.chmod(stat.S_IMODE(models[0].st_mode & models[-1].st_mode))
+                os.chown(unfinished, -1, existing[0].st_gid)
+                os.chown(unfinished, existing[0].st_uid, -1)
+            unfinished.chmod(stat.S_IMODE(existing[0].st_mode & existing[-1].st_mode))
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
@@ -163,13 +160,17 @@ def append_lines(path: Path, lines: str) -> None:
         end = _end_of_whole_lines(path)
         os.truncate(path, end)
         try:
-            with path.open("ab") as file:
-                file.write(lines.encode())
-                file.flush()
-                os.fsync(file.fileno())
+            _append(path, lines.encode())
         except OSError:
             os.truncate(path, end)
             raise
+
+
+def _append(path: Path, data: bytes) -> None:
+    with path.open("ab") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _end_of_whole_lines(path: Path) -> int:

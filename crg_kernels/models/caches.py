@@ -44,12 +44,10 @@ def is_recurrent(layer: Any) -> bool:
 
 def require_plain(cache: Any) -> None:
     """Refuse caches whose stored keys are not the ones that attention reads."""
-    names = [type(layer).__name__ for layer in cache.layers if not is_recurrent(layer)]
-    odd = (
-        "an offloaded cache" if cache.offloading else next((n for n in names if n not in _PLAIN_LAYERS), None)
-    )
-    if odd:
-        raise UnsupportedError(f"CRG cannot read {odd}. Use the default dynamic cache or a static one.")
+    kinds = [type(layer).__name__ for layer in cache.layers if not is_recurrent(layer)]
+    unread = ["an offloaded cache"] if cache.offloading else [x for x in kinds if x not in _PLAIN_LAYERS]
+    if unread:
+        raise UnsupportedError(f"CRG cannot read {unread[0]}. Use the default dynamic cache or a static one.")
 
 
 def require_room(cache: Any, length: int) -> None:

@@ -40,9 +40,8 @@ class Features:
             yield
             return
         encode = base.get_image_features
-        base.get_image_features = wraps(encode)(
-            partial(self._features, encode)
-        )  # generate reads its signature.
+        # `generate` reads its signature.
+        base.get_image_features = wraps(encode)(partial(self._features, encode))
         try:
             yield
         finally:
@@ -54,10 +53,9 @@ class Features:
 
     def _features(self, encode: Any, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(encode).bind(*args, **kwargs).arguments
-        more = [
-            x for x in tree_leaves(given.pop("kwargs", ())) if isinstance(x, Tensor)
-        ]  # The rest are flags.
-        key = _digest([*tree_leaves(dict(given)), *more])
+        extras = tree_leaves(given.pop("kwargs", ()))
+        tensors = [extra for extra in extras if isinstance(extra, Tensor)]  # The rest are flags.
+        key = _digest([*tree_leaves(dict(given)), *tensors])
         path = self._folder and self._folder / f"{self._tower[:16]}-{key[:32]}.safetensors"
         fields = self._held.get(key) or (path and _load(path, self._anatomy.model.device))
         if not fields:
@@ -93,13 +91,12 @@ def _save(path: Path, fields: dict[str, Any]) -> None:
     tensors: dict[str, Tensor] = {}
 
     def named(tensor: Tensor) -> str:
-        tensors[name := str(len(tensors))] = tensor.detach().clone(memory_format=torch.contiguous_format)
+        name = str(len(tensors))
+        tensors[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
         return name
 
-    metadata = {
-        "format_version": str(FORMAT_VERSION),
-        "fields": json.dumps(tree_map_only(Tensor, named, fields)),
-    }
+    structure = json.dumps(tree_map_only(Tensor, named, fields))
+    metadata = {"format_version": str(FORMAT_VERSION), "fields": structure}
     write_file(path, save(tensors, metadata), format=None)  # No other file has such a name.
 
 

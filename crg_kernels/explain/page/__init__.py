@@ -15,6 +15,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from crg_kernels.explain.trace import Trace
 
+_PLAIN_FIELDS = ("prompt", "layers", "replaced", "before", "after", "actions", "box")
+
 
 def render(trace: "Trace") -> str:
     shares = {"attention": trace.attention}
@@ -28,10 +30,7 @@ def render(trace: "Trace") -> str:
     photo = io.BytesIO()
     trace.photo.save(photo, "JPEG", quality=88)
     data = {
-        **{
-            name: getattr(trace, name)
-            for name in ("prompt", "layers", "replaced", "before", "after", "actions", "box")
-        },
+        **{name: getattr(trace, name) for name in _PLAIN_FIELDS},
         "about": " · ".join(filter(None, (trace.name, trace.model, origin))),
         "heads": trace.visual.shape[2],
         "grounding": trace.reading.grounding,
@@ -42,10 +41,8 @@ def render(trace: "Trace") -> str:
         "photo": "data:image/jpeg;base64," + _base64(photo.getvalue()),
         "arrays": {name: _packed(array) for name, array in arrays.items()},
     }
-    page, style, script = (
-        resources.files(__name__).joinpath(f"report.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
-    )
+    files = resources.files(__name__)
+    page, style, script = ((files / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
     return Template(page).substitute(
         style=style,
         script=script,
