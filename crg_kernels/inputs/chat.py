@@ -78,7 +78,8 @@ class Chat:
         return hasattr(self.processor.image_processor, "do_image_splitting")
 
     def _adds_special_tokens(self, text: str) -> bool:
-        return not text.startswith(self.processor.tokenizer.bos_token or "\0")
+        bos = self.processor.tokenizer.bos_token
+        return not (bos and text.startswith(bos))
 
     def _text(self, images: int, prompt: str) -> str:
         if prompt != prompt.encode(errors="replace").decode():

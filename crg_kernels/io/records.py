@@ -46,7 +46,7 @@ class Row(NamedTuple):
         name = next(filter(self.has, names), None)
         if name is None:
             wanted = " or ".join(map(repr, names))
-            raise self.error(f"there is no field {wanted}. It has {list(self.fields)}.")
+            raise self.error(f"there is no field {wanted}. It has {list(filter(self.has, self.fields))}.")
         try:
             return _adapter(kind).validate_python(self.fields[name], strict=True)
         except ValidationError as error:

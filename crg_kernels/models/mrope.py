@@ -23,10 +23,11 @@ def later_turn_positions(anatomy: Anatomy, kwargs: dict[str, Any]) -> Tensor | N
     if not past or not hasattr(model.base_model, "get_rope_index"):
         return None
     ids = kwargs["inputs"] if kwargs.get("inputs") is not None else kwargs.get("input_ids")
-    given = kwargs["inputs_embeds"][..., 0] if ids is None else ids
+    tokens = kwargs["inputs_embeds"][..., 0] if ids is None else ids  # [B, T]
     mask = kwargs.get("attention_mask")
-    mask = torch.ones_like(given, dtype=torch.long) if mask is None else mask
-    if (new := mask.shape[1] - past) < 1:
+    mask = torch.ones_like(tokens, dtype=torch.long) if mask is None else mask
+    new = mask.shape[1] - past
+    if new < 1:
         return None
     types: Any = kwargs.get("mm_token_type_ids")
     grids = [grid for kind in ("image", "video") if (grid := kwargs.get(f"{kind}_grid_thw")) is not None]
@@ -36,7 +37,7 @@ def later_turn_positions(anatomy: Anatomy, kwargs: dict[str, Any]) -> Tensor | N
         """The positions that the last `count` tokens would have as a prompt of their own."""
         part = {name: value for name, value in kwargs.items() if value is not cache and name != "input_ids"}
         part |= {"attention_mask": mask[:, -count:], "mm_token_type_ids": types[:, -count:]}
-        return model._prepare_position_ids_for_generation(given[:, -count:], part)
+        return model._prepare_position_ids_for_generation(tokens[:, -count:], part)
 
     if has_grids and types.shape == mask.shape:
         patches = sum(int(grid.prod(-1).sum()) for grid in grids)
@@ -53,7 +54,8 @@ def later_turn_positions(anatomy: Anatomy, kwargs: dict[str, Any]) -> Tensor | N
             "positions is unknown. Pass the whole conversation's input_ids, mm_token_type_ids and "
             "image_grid_thw, or position_ids."
         )
-    positions = torch.stack([text, *[text + shift] * 3])
+    shifted = text + shift
+    positions = torch.stack([text, shifted, shifted, shifted])  # The text's, then time, height and width.
     if has_grids:
         own = from_grids(new)
         positions[1:, :, past:] += own[1:] - own[0]

@@ -96,6 +96,14 @@ def test_no_message_shows_a_credential(score, judge, tmp_path, monkeypatch, addr
     assert "secret" not in message
 
 
+def test_a_users_prompt_is_filled_in_and_otherwise_kept(score, judge, tmp_path):
+    (tmp_path / "prompt.txt").write_text("{rating} 100%s {} | {} | {} | {}")
+    path = rows(tmp_path, "50% {}")
+    score("mmhal", path, "--labels", path, *judge[0], "--judge-prompt", tmp_path / "prompt.txt")
+    [(_, prompt)] = judge[1]
+    assert prompt == "{rating} 100%s Bus | Colour? | Red. | 50% {}"
+
+
 def test_a_redirect_is_not_followed(score, judge, tmp_path):
     path = rows(tmp_path, "Red.")
     options = [option.replace("/v1", "/v1/moved") for option in judge[0]]

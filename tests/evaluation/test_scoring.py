@@ -71,6 +71,8 @@ def test_files_as_people_save_them_score_the_same(score, pope, save, which):
         (ANSWERS + ANSWERS[2:3], "answers.jsonl, line 7: '3' is a duplicate of"),
         ([*ANSWERS, {"question_id": 9, "answer": "No"}], "answers.jsonl, line 7: the labels have nothing"),
         ([*ANSWERS[:5], {"question_id": 6}], "answers.jsonl, line 6: there is no field"),
+        ([x | {"answer": 1} for x in ANSWERS], "line 1: 'answer' is 1, which is not a valid string."),
+        ([x | {"question_id": True} for x in ANSWERS], "is True, which is not a name or a number."),
         (QUESTIONS, "answers.jsonl, line 1: this holds the question"),
         ([x | {"prompt": "Is there a cow?"} for x in ANSWERS], "answers.jsonl, line 1: this answers"),
         ([x | {"image": "b.jpg"} for x in ANSWERS], "answers.jsonl, line 1: this is about 'b.jpg'"),
@@ -183,6 +185,25 @@ def test_chair_from_a_list_of_objects_and_from_coco_files(score, tmp_path):
         for x in ("--labels", write_lines(tmp_path / f"{n}.json", [y]))
     ]
     assert score("chair", answers, *files) == found
+
+
+@pytest.mark.parametrize(
+    ("benchmark_name", "labels", "cause"),
+    [
+        (
+            "pope",
+            QUESTIONS[0] | {"label": "maybe"},
+            "'label' is 'maybe', which is not 'yes' or 'no'.",
+        ),
+        ("chair", {"image_id": 1, "objects": ["dog", " "]}, "which is not a list of names."),
+        ("chair", {"annotations": []}, "labels.json: there is no field 'images'."),
+        ("chair", {"annotations": [], "images": [1]}, "'images' is [1], which is not a list of objects"),
+        ("chair", {"annotations": [], "images": [{"id": []}]}, "entry 1 of images: 'id' is []"),
+    ],
+)
+def test_a_wrong_label_is_named_with_its_place(score, tmp_path, benchmark_name, labels, cause):
+    path = write_lines(tmp_path / "labels.json", [labels])
+    assert cause in score(benchmark_name, path, "--labels", path)
 
 
 def test_mme_adds_accuracy_and_the_share_of_whole_pairs(score, tmp_path):

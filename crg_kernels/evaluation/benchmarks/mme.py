@@ -13,14 +13,11 @@ from crg_kernels.evaluation.benchmarks.shared import by_part, is_right, question
 from crg_kernels.evaluation.labels import YesNo, plain_question
 from crg_kernels.io.records import Id, Row, read_lines
 
-_GROUPS = {
-    "perception": (
-        *("existence", "count", "position", "color", "posters"),
-        *("celebrity", "scene", "landmark", "artwork", "OCR"),
-    ),
-    "cognition": ("commonsense_reasoning", "numerical_calculation", "text_translation", "code_reasoning"),
-}
-TASKS = tuple(task for tasks in _GROUPS.values() for task in tasks)
+_COARSE_GRAINED = ("existence", "count", "position", "color")
+_FINE_GRAINED = ("posters", "celebrity", "scene", "landmark", "artwork")
+_PERCEPTION = (*_COARSE_GRAINED, *_FINE_GRAINED, "OCR")
+_COGNITION = ("commonsense_reasoning", "numerical_calculation", "text_translation", "code_reasoning")
+TASKS = _PERCEPTION + _COGNITION
 
 
 class Mme(Benchmark):
@@ -94,7 +91,7 @@ class Mme(Benchmark):
         tasks = by_part(columns, TASKS)
         scores = {task: percent(rows["points"], len(rows["points"])) for task, rows in tasks.items()}
         totals = {}
-        for group, members in _GROUPS.items():
+        for group, members in (("perception", _PERCEPTION), ("cognition", _COGNITION)):
             scored = [scores[task] for task in members if task in scores]
             totals[group] = sum(scored) if scored else np.nan
         return totals | question_metrics(columns) | {f"{task}/score": score for task, score in scores.items()}

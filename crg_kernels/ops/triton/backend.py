@@ -117,7 +117,8 @@ class TritonKernels(Kernels):
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> None:
         half = cos.shape[1]
-        heads, block = x.shape[1] // (2 * half), max(1, _ELEMENTWISE_BLOCK // next_power_of_2(2 * half))
+        heads = x.shape[1] // (2 * half)
+        block = max(1, _ELEMENTWISE_BLOCK // next_power_of_2(2 * half))
         args = _view(x), _view(cos), _view(sin), heads, -1.0 if inverse else 1.0
         self.launch(rowwise.rope, (len(x), cdiv(heads, block)), x.device, *args, HALF=half, BLOCK=block)
 
