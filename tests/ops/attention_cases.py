@@ -113,7 +113,7 @@ def run_attention(kernels, a, grad, o, sequences=None):
     kernels.attention_backward(a, grad, o["routes"], o["stats"], *gradients, sequences)
 
 
-def _beside_reference(a, grad, outputs):
+def _with_reference(a, grad, outputs):
     """(got, plain, exact) of each output, and all exact values."""
     exact, plain = (reference.attention(a, grad, dtype) for dtype in (torch.float64, a.q.dtype))
     got = dict(outputs)
@@ -123,7 +123,7 @@ def _beside_reference(a, grad, outputs):
 
 
 def assert_attention_accurate(a, grad, outputs):
-    compared, exact = _beside_reference(a, grad, outputs)
+    compared, exact = _with_reference(a, grad, outputs)
     # A score's gradient is alpha * (<G, g v> - <G, out>). When one key has all the weight, autograd's two
     # terms are one number, but a one-pass backward sums them separately.
     group = a.q.shape[2] // a.k.shape[2]
@@ -143,7 +143,7 @@ def check_error_ratios(target, dtype):
     a, grad, make = attention_case(case, target.device, dtype)
     outputs = attention_outputs(a, make)
     run_attention(target.kernels, a, grad, outputs)
-    found = {name: reference.errors(*x) for name, x in _beside_reference(a, grad, outputs)[0].items()}
+    found = {name: reference.errors(*x) for name, x in _with_reference(a, grad, outputs)[0].items()}
     ratios = {name: error / yardstick for name, (error, yardstick) in found.items()}
     assert all(ratio <= 2 for ratio in ratios.values()), ratios
     return ratios

@@ -16,12 +16,12 @@ class RowCase:
     groups: int = 2
     width: int = 96
     strided: bool = False
-    wide_activations: bool = False  # fp32 beside 16-bit weights
+    fp32_activations: bool = False  # Even with 16-bit weights.
     seed: int = 0
 
     def makers(self, target, dtype):
         """Of activations, and of weights."""
-        activations = torch.float32 if self.wide_activations else dtype
+        activations = torch.float32 if self.fp32_activations else dtype
         return tuple(
             Tensors(target.device, each, 2 * self.seed + i, self.strided)
             for i, each in enumerate((activations, dtype))

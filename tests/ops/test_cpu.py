@@ -89,7 +89,7 @@ def test_threads_keep_the_accuracy(cpu, threads, set_threads):
     cases.check_attention(cpu, torch.float32, AttentionCase(batch=2, length=400, kinds="runs", strided=True))
     cases.check_attention(cpu, torch.bfloat16, AttentionCase(rows=1, group=2, length=0))  # Some threads idle.
     for check in ROW_CHECKS:
-        check(cpu, torch.bfloat16, RowCase(strided=True, wide_activations=True))
+        check(cpu, torch.bfloat16, RowCase(strided=True, fp32_activations=True))
 
 
 def _zeros(*shape, **options):

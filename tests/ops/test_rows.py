@@ -26,6 +26,6 @@ def test_any_case(target, check):
 
 def test_fp32_activations_with_16_bit_weights(cpu, check):
     examples = st.tuples(
-        st.sampled_from(DTYPES[1:]), row_cases.map(lambda x: replace(x, wide_activations=True))
+        st.sampled_from(DTYPES[1:]), row_cases.map(lambda x: replace(x, fp32_activations=True))
     )
     for_all(examples, lambda x: check(cpu, *x), cpu, compiled=10, interpreted=0)
