@@ -1,8 +1,10 @@
 """Finding a method by its name, and naming one in stored files."""
 
 import hashlib
+import importlib.util
 import inspect
 import pkgutil
+import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,20 +20,32 @@ PLUS_VCD = "+vcd"
 
 
 def method_class(name: str) -> Any:
-    """A built-in name or module:Class, either of which may end in +vcd."""
+    """A built-in name, module:Class or file.py:Class, any of which may end in +vcd."""
     if name.endswith(PLUS_VCD):
         return with_vcd(method_class(name.removesuffix(PLUS_VCD)))
     if name in BUILT_IN:
         return BUILT_IN[name]
     if ":" not in name:
         raise InputError(f"There is no method {name!r}. Choose from {', '.join(BUILT_IN)} or module:Class.")
+    module, _, attribute = name.rpartition(":")
     try:
-        kind = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+        kind = (
+            getattr(_import_file(module), attribute) if module.endswith(".py") else pkgutil.resolve_name(name)
+        )
+    except (ImportError, AttributeError, ValueError, OSError, SyntaxError) as error:
         raise InputError(f"Cannot load the method {name}: {error}. Is its module on the path?") from error
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise InputError(f"{name} is not a subclass of crg.Method.")
     return kind
+
+
+def _import_file(path: str) -> Any:
+    """Its module is named by its whole path, so that two files of one name do not meet."""
+    name = str(Path(path).resolve())
+    spec: Any = importlib.util.spec_from_file_location(name, name)
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
 
 
 @cache
