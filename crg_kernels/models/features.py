@@ -55,7 +55,7 @@ class Features:
         given = inspect.signature(encode).bind(*args, **kwargs).arguments
         extras = tree_leaves(given.pop("kwargs", ()))
         tensors = [extra for extra in extras if isinstance(extra, Tensor)]  # The rest are flags.
-        key = _digest([*tree_leaves(dict(given)), *tensors])
+        key = content_digest([*tree_leaves(dict(given)), *tensors])
         path = self._folder and self._folder / f"{self._tower[:16]}-{key[:32]}.safetensors"
         fields = self._held.get(key) or (path and _load(path, self._anatomy.model.device))
         if not fields:
@@ -74,10 +74,10 @@ class Features:
         anatomy = self._anatomy
         language = {*anatomy.decoder.parameters(), *anatomy.head.parameters()}
         weights = [x for x in anatomy.model.parameters() if x not in language]
-        return _digest([FORMAT_VERSION, anatomy.model.config.to_json_string(), *weights])
+        return content_digest([FORMAT_VERSION, anatomy.model.config.to_json_string(), *weights])
 
 
-def _digest(values: Iterable[object]) -> str:
+def content_digest(values: Iterable[object]) -> str:
     digest = hashlib.sha256()
     for value in values:
         if isinstance(value, Tensor):
