@@ -1,20 +1,21 @@
 """A gated transformers model, as lmms-eval asks for one."""
 
+import re
 from itertools import starmap
 from typing import Any
 
 from accelerate import Accelerator
 from lmms_eval.api.model import lmms
 from PIL.Image import Image
-from rich.progress import track
+from tqdm import tqdm
 
-from crg_kernels import CRGConfig, InputError, NumericalError, UnsupportedError
-from crg_kernels.cli.session import Session
-from crg_kernels.cli.terminal import console
+from crg_kernels import InputError, NumericalError, UnsupportedError
 from crg_kernels.hf.generate import prepare_call
+from crg_kernels.hf.loading import DEFAULT_MODEL, Checkpoint
 from crg_kernels.hf.options import GREEDY
 from crg_kernels.inputs.images import as_shown
 from crg_kernels.jobs.driver import Driver, Outcome, Task, answer_of
+from crg_kernels.jobs.selection import select_one
 from crg_kernels.models.prefill import Prefiller
 
 _MAX_NEW_TOKENS = 1024  # As in lmms-eval's llava_hf.
@@ -22,15 +23,16 @@ _IMPLIED_STOP = "\n\n"  # lmms-eval gives it to every task that names no stop, a
 
 
 class GatedModel(lmms):
-    """`settings` are those of `crg.enable`. A range is written with a colon, as in layers=8:18."""
+    """`method` and `settings` are the command's. A range is written with a colon, as in layers=8:18."""
 
     def __init__(
         self,
-        pretrained: str = Session.model,
+        pretrained: str = DEFAULT_MODEL,
         batch_size: int | str = 1,
         device: str | None = None,
         dtype: Any = None,
         one_tile: bool = False,
+        method: str | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -38,15 +40,16 @@ class GatedModel(lmms):
             raise InputError(f"batch_size must be a whole number from 1, not {batch_size!r}.")
         self.accelerator = Accelerator()
         self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
-        session = Session(pretrained, device if self._world_size == 1 else None, dtype, one_tile)
-        for name in settings.keys() & {"layers", "conflict_a", "conflict_b"}:
-            if isinstance(settings[name], str):
-                settings[name] = [*map(int if name == "layers" else float, settings[name].split(":"))]
-        self._config = CRGConfig(**settings)
-        self.model, self.tokenizer = session.network, session.processor.tokenizer
-        self.device = session.torch_device
-        self._prefiller = Prefiller(session.chat)
+        for name, value in settings.items():
+            if isinstance(value, str) and re.fullmatch(r"[\d.]+:[\d.]+", value):
+                settings[name] = value.split(":")
+        self._config = select_one(method, settings)
+        checkpoint = Checkpoint(pretrained, device if self._world_size == 1 else None, dtype)
+        chat = checkpoint.load([self._config], one_tile)
+        self.model, self.tokenizer, self.device = chat.model, chat.processor.tokenizer, checkpoint.device
+        self._prefiller = Prefiller(chat)
         self._driver = Driver(self._prefiller, int(batch_size))
+        self._config.method.prepare(self._driver.vocabulary)
         self.batch_size = self._driver.batch_size
 
     def generate_until(self, requests: list[Any]) -> list[str]:
@@ -61,7 +64,7 @@ class GatedModel(lmms):
                     text = text.partition(stop)[0]
                 answers[index] = text.strip()
 
-        shown = track(requests, "Answering", console=console(stderr=True), disable=self._rank > 0)
+        shown = tqdm(requests, f"Answering by {self._config.method}", disable=self._rank > 0)
         self._driver.run(self._config, starmap(self._task, enumerate(shown)), finish)
         return answers
 

@@ -43,7 +43,7 @@ def test_its_answers_are_the_references(checkpoint_folder, album, tmp_path):
     (tmp_path / "utils.py").write_text(
         "from PIL import Image\nvisuals = lambda row: [Image.open(row['path'])]"
     )
-    settings = f"pretrained={checkpoint_folder},preset=paper,layers=1:3"
+    settings = f"pretrained={checkpoint_folder},method=gating,layers=1:3"
     options = ["--model", "crg", "--model_args", settings, "--tasks", "local", "--include_path", tmp_path]
     options += ["--batch_size", "2", "--device", "cpu", "--output_path", tmp_path / "out"]
     offline = {"HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}

@@ -2,18 +2,7 @@
 
 import typer
 
-from crg_kernels.cli import (
-    agreement,
-    calibrate,
-    doctor,
-    evaluate,
-    generate,
-    inspect,
-    profile,
-    score,
-    serve,
-    tune,
-)
+from crg_kernels.cli import doctor, evaluate, generate, inspect, profile, serve
 from crg_kernels.cli.terminal import reporting_errors
 
 app = typer.Typer(
@@ -26,10 +15,10 @@ for name, command in {
     "generate": generate.generate,
     "inspect": inspect.inspect,
     "eval": evaluate.evaluate,
-    "score": score.score,
-    "tune": tune.tune,
-    "calibrate": calibrate.calibrate,
-    "agreement": agreement.agreement,
+    "score": evaluate.score,
+    "tune": evaluate.tune,
+    "calibrate": evaluate.calibrate,
+    "agreement": evaluate.agreement,
     "profile": profile.profile,
     "serve": serve.serve,
     "doctor": doctor.doctor,

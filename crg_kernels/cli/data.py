@@ -1,16 +1,10 @@
 """The options that name a benchmark's files, shared by the commands that score."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
-
-from crg_kernels.extras import require_extra
-
-if TYPE_CHECKING:
-    from crg_kernels.evaluation.benchmarks.base import Benchmark
 
 BenchmarkName = Annotated[
     Literal["pope", "chair", "mme", "amber", "mmhal"],
@@ -39,24 +33,6 @@ class Photos:
         _option("What finds a caption's lemmas. bundled needs no download."),
     ] = "nltk"
     seed: Annotated[int, _option("For the order of images, built questions and random controls.")] = 0
-
-    def settings(self) -> dict[str, Any]:
-        """For a report. A judge's address stays out of it, as it may hold a password."""
-        return json.loads(
-            json.dumps({k: v for k, v in asdict(self).items() if k != "judge_url"}, default=str)
-        )
-
-    def benchmark(self, name: str, **more: Any) -> "Benchmark":
-        """For a study of methods, whose intervals come from SciPy."""
-        require_extra("eval", "scipy")
-        return self.scorer(name, **more)
-
-    def scorer(self, name: str, **more: Any) -> "Benchmark":
-        from crg_kernels.evaluation.benchmarks import BENCHMARKS
-        from crg_kernels.evaluation.benchmarks.base import Sources
-
-        fields: dict[str, Any] = {**asdict(self), "labels": self.labels or (), **more}
-        return BENCHMARKS[name](Sources(**fields))
 
 
 @dataclass

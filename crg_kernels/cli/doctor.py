@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from crg_kernels.cli.session import find_device
-from crg_kernels.cli.terminal import AsJson, print_json, printable
+from crg_kernels.cli.terminal import AsJson, print_json
+from crg_kernels.hf.loading import find_device
+from crg_kernels.io.text import printable
 from crg_kernels.ops.backends import choose
 from crg_kernels.profiling.machine import describe
 

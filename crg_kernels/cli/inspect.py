@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from crg_kernels.cli.doubts import CalibrationFile
 from crg_kernels.cli.options import with_options
-from crg_kernels.cli.session import Prompt, Session
+from crg_kernels.cli.session import CalibrationFile, Prompt, Session
 from crg_kernels.cli.terminal import AsJson, print_json, show
 from crg_kernels.explain import inspection
 from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
@@ -34,38 +33,32 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Write a page that shows why each word of an answer was said."""
+    config = session.config()
     output = output or [Path("report.html")]
     for path in output:
         require_writable(path, format_of(path))
     load_image(image)
     fitted = calibration and Calibration.load(calibration)
+    chat = session.checkpoint.load([config])
     trace = inspection.inspect(
-        session.network,
-        session.processor,
+        chat.model,
+        chat.processor,
         image,
         prompt,
         answer=answer,
         max_new_tokens=max_new_tokens,
         one_tile=session.one_tile,
-        config=session.config,
+        config=config,
         calibration=fitted,
     )
     for path in output:
         trace.save(path)
     reading, files = trace.reading, list(map(str, output))
     if as_json:
-        record = {
-            "format_version": FORMAT_VERSION,
-            "images": [str(image)],
-            "prompt": prompt,
-            "text": reading.text,
-        }
-        print_json(record | reading.scores() | {"replaced": trace.replaced, "files": files})
-    else:
-        show(
-            [
-                *([reading.marked()] if reading.calibrated else [reading.text, UNCALIBRATED]),
-                f"Wrote {', '.join(files)}.",
-            ],
-            stderr=any(map(is_stream, output)),
-        )
+        record = {"format_version": FORMAT_VERSION, "method": trace.method, "images": [str(image)]}
+        record |= {"prompt": prompt, "text": reading.text} | reading.scores()
+        print_json(record | {"replaced": trace.replaced, "files": files})
+        return
+    text = [reading.marked()] if reading.calibrated else [reading.text, UNCALIBRATED]
+    source = f"the answer of {trace.method}" if trace.method else "the given answer"
+    show([*text, f"Wrote {', '.join(files)}, on {source}."], stderr=any(map(is_stream, output)))

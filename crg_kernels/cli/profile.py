@@ -1,28 +1,23 @@
 """crg profile"""
 
 import json
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.progress import track
-from rich.table import Column, Table
 
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import Prompt, Session
-from crg_kernels.cli.terminal import AsJson, console, print_json, printable
+from crg_kernels.cli.terminal import AsJson, console, print_json, show
+from crg_kernels.evaluation.tables import Grid
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.images import load_image
 from crg_kernels.io.outputs import Format, require_writable, write_file
+from crg_kernels.jobs.selection import title
 from crg_kernels.profiling import profile as analysis
-
-_NAMES = {
-    "stock": "Stock generate, no CRG",
-    "reference": "CRG in plain PyTorch",
-    "ungated": "Our decoder, no CRG",
-    "gated": "Our decoder, CRG",
-}
 
 
 @with_options(Session)
@@ -37,52 +32,54 @@ def profile(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time gated decoding by phase, beside stock generate and the plain PyTorch reference."""
+    """Time a method's decoding by phase, beside stock generate and the plain PyTorch reference."""
     if trace:
         require_writable(trace, Format.CHROME_TRACE)
-    inputs = session.chat.inputs([load_image(image)], prompt, max_new_tokens)
+    config, photo = session.config(), load_image(image)
+    chat = session.checkpoint.load([config], session.one_tile)
+    inputs = chat.inputs([photo], prompt, max_new_tokens)
     errors = console(stderr=True)
     # A refreshing bar would take turns with the timed code.
     bar = partial(track, description="Timing", console=errors, auto_refresh=False, transient=True)
     report, meter = analysis.profile(
-        session.network,
+        chat.model,
         inputs,
-        session.config,
+        config,
         max_new_tokens=max_new_tokens,
         repeats=repeats,
-        processor=session.processor,
+        processor=chat.processor,
         progress=bar if errors.is_terminal else iter,
     )
-    (print_json if as_json else _show)(report)
+    if as_json:
+        print_json(report)
+    else:
+        show(_blocks(report, title(config.method.name, config.method)))
     if trace:
         write_file(trace, json.dumps(analysis.chrome_trace(meter)), Format.CHROME_TRACE)
 
 
-def _table(label: str, *figures: str) -> Table:
-    return Table(label, *(Column(name, justify="right") for name in figures))
-
-
-def _show(report: dict[str, Any]) -> None:
-    methods = _table("Method", "ms/token", "vs stock", "First token, ms", "Peak MB")
-    stock = report["methods"]["stock"]["ms_per_token"]
-    for name, row in report["methods"].items():
-        time, peak = row["ms_per_token"], row["peak_memory_mb"]
-        first = f"{row['first_token_ms']:,.0f}"
-        methods.add_row(
-            _NAMES[name], f"{time:.1f}", f"{stock / time:.2f}x", first, f"{peak:,.0f}" if peak else "-"
-        )
-    phases = _table("Phase of a gated token", "ms", "Share")
-    total = sum(report["phases_ms_per_token"].values())
-    for name, time in report["phases_ms_per_token"].items():
-        phases.add_row(name, f"{time:.2f}", f"{time / total:.0%}")
-    gated, ungated = (report["methods"][name]["ms_per_token"] for name in ("gated", "ungated"))
-    out = console()
-    out.print(printable(f"{report['model']}, {report['dtype']}, {report['prompt_tokens']} prompt tokens"))
-    out.print(f"{report['machine']['device']}; backend {report['backend']}; decoder {report['decoder']}")
-    out.print(methods, phases)
-    out.print(f"Gating costs {gated / ungated:.2f}x our ungated step.")
-    out.print(f"It changed {report['share_changed']:.0%} of the tokens.")
-    out.print(
+def _blocks(report: dict[str, Any], method_title: str) -> Iterator[Grid | str]:
+    method, timings, phases = report["method"], report["methods"], report["phases_ms_per_token"]
+    yield f"{method_title} on {report['model']}, {report['dtype']}, {report['prompt_tokens']} prompt tokens"
+    yield f"{report['machine']['device']}; backend {report['backend']}; decoder {report['decoder']}"
+    names = {
+        "stock": "Stock generate",
+        "reference": f"Plain PyTorch, {method}",
+        "ungated": "Our decoder, ungated",
+        "gated": f"Our decoder, {method}",
+    }
+    per_token = {name: timing["ms_per_token"] for name, timing in timings.items()}
+    rows = []
+    for name, timing in timings.items():
+        speed = [f"{per_token[name]:.1f}", f"{per_token['stock'] / per_token[name]:.2f}x"]
+        peak = f"{timing['peak_memory_mb']:,.0f}" if timing["peak_memory_mb"] else "-"
+        rows.append([names[name], *speed, f"{timing['first_token_ms']:,.0f}", peak])
+    yield Grid(["Decoding", "ms/token", "vs stock", "First token, ms", "Peak MB"], rows)
+    rows = [[name, f"{time:.2f}", f"{time / sum(phases.values()):.0%}"] for name, time in phases.items()]
+    yield Grid([f"Phase of a token under {method}", "ms", "Share"], rows)
+    yield f"{method} costs {per_token['gated'] / per_token['ungated']:.2f}x our ungated step."
+    yield f"It changed {report['share_changed']:.0%} of the tokens."
+    yield (
         f"{report['sweeps_per_token']:.2f} sweeps over the weights per token, "
         f"at {report['weights_gb_per_s']:.1f} GB/s; "
         f"this machine's memory gave {report['ceiling_gb_per_s']:.1f} GB/s."

@@ -1,7 +1,6 @@
 """crg serve"""
 
 import contextlib
-import dataclasses
 import json
 import tempfile
 from pathlib import Path
@@ -10,13 +9,24 @@ from typing import Annotated
 import typer
 from huggingface_hub import snapshot_download
 
-from crg_kernels.cli.data import require_extra
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import Session
 from crg_kernels.errors import InputError, UnsupportedError
+from crg_kernels.extras import require_extra
 from crg_kernels.hf.loading import loading
 
 _DATA_SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
+_GENERATE_FILE = """import contextlib
+
+from crg_kernels import custom_generate
+from crg_kernels.jobs.selection import select_one
+
+with contextlib.chdir({folder!r}):
+    config = select_one({method!r}, {settings!r})
+generate = custom_generate(
+    method=config.method, backend=config.backend, decoder=config.decoder, lookahead=config.lookahead
+)
+"""
 
 
 @with_options(Session)
@@ -31,7 +41,11 @@ def serve(
         raise InputError(
             "The server prepares images with the checkpoint's own settings. Leave out --one-tile."
         )
-    session.check_model()
+    config, checkpoint = session.config(), session.checkpoint
+    checkpoint.check([config])
+    code = _GENERATE_FILE.format(
+        folder=str(Path.cwd()), method=session.only_method(), settings=session.settings
+    )
     source, name = Path(session.model).resolve(), session.model
     if source.is_dir():
         name = source.name
@@ -43,13 +57,13 @@ def serve(
 
     # The server loads the model itself, perhaps in another process, and takes `generate` from its folder.
     with tempfile.TemporaryDirectory() as root, contextlib.chdir(root):
-        _link_gated_folder(source, Path(name), session)
-        typer.echo(f"Serving the gated model as {name!r} at http://{host}:{port}/v1", err=True)
-        options = {"host": host, "port": port, "device": session.torch_device, "dtype": session.torch_dtype}
+        _link_gated_folder(source, Path(name), code)
+        typer.echo(f"Serving {name!r} with the method {config.method} at http://{host}:{port}/v1", err=True)
+        options = {"host": host, "port": port, "device": checkpoint.device, "dtype": checkpoint.dtype}
         app(["serve", name, "--trust-remote-code", *(f"--{key}={value}" for key, value in options.items())])
 
 
-def _link_gated_folder(source: Path, folder: Path, session: Session) -> None:
+def _link_gated_folder(source: Path, folder: Path, code: str) -> None:
     """The server must trust the folder's code, so the only code that it holds or names is ours."""
     (folder / "custom_generate").mkdir(parents=True)
     for file in source.iterdir():
@@ -59,9 +73,7 @@ def _link_gated_folder(source: Path, folder: Path, session: Session) -> None:
             )
         if file.suffix in _DATA_SUFFIXES:
             (folder / file.name).symlink_to(file.resolve())
-    settings = dataclasses.asdict(session.config)
-    code = f"import crg_kernels\n\ngenerate = crg_kernels.custom_generate(**{settings!r})\n"
-    (folder / "custom_generate" / "generate.py").write_text(code)
+    (folder / "custom_generate" / "generate.py").write_text(code, encoding="utf-8")
 
 
 def _names_remote_code(file: Path) -> bool:

@@ -1,40 +1,48 @@
 """The options that choose a model and its settings, shared by the commands that load one."""
 
-import os
+import ast
 from dataclasses import dataclass, fields
-from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import torch
 import typer
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from crg_kernels.config import CRGConfig
-from crg_kernels.errors import InputError, UnsupportedError
-from crg_kernels.hf.loading import load_network, loading
-from crg_kernels.inputs.chat import Chat, require_processor
-from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.errors import InputError
+from crg_kernels.hf.loading import DEFAULT_MODEL, Checkpoint
+from crg_kernels.jobs.selection import select_one
+from crg_kernels.methods import RouteGating
 from crg_kernels.ops import Backend
 
 Prompt = Annotated[str, typer.Option(help="What to ask about the image.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="Requests decoded together.")]
+FeatureFolder = Annotated[
+    Path | None, typer.Option(help="Keep image features in this folder, for later runs.", file_okay=False)
+]
+CalibrationFile = Annotated[
+    Path | None, typer.Option(help="A file from crg calibrate.", rich_help_panel="Grounding")
+]
+_METHOD_HELP = (
+    "contrast (the default), gating (the paper's), vcd, pai, none, module:Class or file.py:Class. "
+    "Repeatable on eval and with --compare."
+)
+# The options that are not a setting of the same name.
+_NOT_SETTINGS = ("model", "device", "dtype", "one_tile", "method", "assignments", "conflicts", "word")
 
 
 def _model(help: str, *names: str) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Model")
 
 
-def _setting(help: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="Gating")
+def _setting(help: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Method")
 
 
 @dataclass
 class Session:
     """Each field is an option. Nothing loads until it is used."""
 
-    model: Annotated[str, _model("A Hugging Face model id, or a folder.")] = (
-        "HuggingFaceTB/SmolVLM-500M-Instruct"
-    )
+    model: Annotated[str, _model("A Hugging Face model id, or a folder.")] = DEFAULT_MODEL
     device: Annotated[str | None, _model("Default: cuda if there is one, or else cpu.")] = None
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"] | None,
@@ -43,6 +51,10 @@ class Session:
     one_tile: Annotated[
         bool, _model("Do not split the image into tiles (SmolVLM, Idefics3).", "--one-tile")
     ] = False
+    method: Annotated[list[str] | None, _setting(_METHOD_HELP, "NAME")] = None
+    assignments: Annotated[
+        list[str] | None, _setting("Any setting of any method. Repeatable.", "NAME=VALUE", "--set")
+    ] = None
     preset: Annotated[
         str | None, _setting("Gate exactly as the paper does, or as crg tune found.", "paper|FILE")
     ] = None
@@ -65,58 +77,35 @@ class Session:
     decoder: Annotated[Literal["auto", "fused", "general"] | None, _setting("Which decoder runs.")] = None
 
     def __post_init__(self) -> None:
-        names = (field.name for field in fields(CRGConfig))
-        settings = {name: value for name in names if (value := getattr(self, name, None)) is not None}
+        given = [(x.name, getattr(self, x.name)) for x in fields(self) if x.name not in _NOT_SETTINGS]
+        given = [(name, value) for name, value in given if value is not None]
         if self.conflicts:
-            paper = CRGConfig("paper")
-            settings["conflict_a"] = None if self.conflicts == "b" else paper.conflict_a
-            settings["conflict_b"] = None if self.conflicts == "a" else paper.conflict_b
-        if self.word and settings.setdefault("trigger", self.word) != self.word:
-            raise InputError("--word is a trigger of its own. Leave out --trigger.")
-        self.config = CRGConfig(**settings)
-        self.torch_device = find_device(self.device)
+            given.append(("conflict_a", None if self.conflicts == "b" else RouteGating.conflict_a))
+            given.append(("conflict_b", None if self.conflicts == "a" else RouteGating.conflict_b))
+        if self.word:
+            if self.trigger:
+                raise InputError("--word is a trigger of its own. Leave out --trigger.")
+            given.append(("trigger", self.word))
+        self.settings: dict[str, Any] = {}
+        for name, value in [*given, *map(_assigned, self.assignments or ())]:
+            if self.settings.setdefault(name, value) != value:
+                raise InputError(f"The setting {name!r} is given two values.")
+        self.checkpoint = Checkpoint(self.model, self.device, self.dtype)
 
-    @property
-    def torch_dtype(self) -> str:
-        slow = self.torch_device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
-        return self.dtype or ("float32" if slow else "auto")
+    def only_method(self) -> str | None:
+        if self.method and len(self.method) > 1:
+            raise InputError("Only crg eval and crg generate --compare take more than one --method.")
+        return self.method[0] if self.method else None
 
-    @cached_property
-    def architecture(self) -> Any:
-        with loading(self.model):
-            return AutoConfig.from_pretrained(self.model, trust_remote_code=False)
-
-    def check_model(self) -> None:
-        """Fail, if it can be foreseen, before the weights download."""
-        config = self.architecture
-        if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            raise UnsupportedError(
-                f"{self.model} is not a vision-language model. Pass one, such as {Session.model}."
-            )
-        with loading(self.model), torch.device("meta"):
-            outline = AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
-        Anatomy(outline).gated_layers(self.config)
-
-    @cached_property
-    def network(self) -> Any:
-        self.check_model()
-        return load_network(self.model, self.architecture, self.torch_dtype, self.torch_device)
-
-    @cached_property
-    def processor(self) -> Any:
-        with loading(self.model):
-            processor = AutoProcessor.from_pretrained(self.model, trust_remote_code=False)
-        require_processor(processor)
-        return processor
-
-    @cached_property
-    def chat(self) -> Chat:
-        return Chat(self.network, self.processor, self.one_tile)
+    def config(self) -> CRGConfig:
+        return select_one(self.only_method(), self.settings)
 
 
-def find_device(name: str | None) -> torch.device:
-    gpu = f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else "cuda"  # Under torchrun.
+def _assigned(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals or name == "method":
+        raise InputError(f"--set takes a setting as NAME=VALUE, not {text!r}.")
     try:
-        return torch.empty(0, device=name or (gpu if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+        return name.replace("-", "_"), ast.literal_eval(value)
+    except (ValueError, SyntaxError):  # A bare word is text.
+        return name.replace("-", "_"), value

@@ -1,10 +1,8 @@
 """Output in which file names and a model's words stay text."""
 
 import errno
-import json
-import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import wraps
 from typing import Annotated, Any
 
@@ -14,24 +12,13 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from crg_kernels.errors import CRGError
+from crg_kernels.io.text import as_json_text, printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
-
-# Controls other than tab and newline, direction overrides, and bytes of a file name that are not UTF-8.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: object) -> str:
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def as_json_text(value: Any, indent: int | None = None) -> str:
-    """JSON has no NaN, so what is undefined becomes null."""
-    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
 
 
 def print_json(value: Any) -> None:
@@ -68,15 +55,21 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             try:
                 command(**options)
             except CRGError as error:
-                typer.echo(f"Error: {printable(error)}", err=True)
-                raise typer.Exit(1) from error
+                _fail(str(error))
             except OSError as error:  # From stdout, a temporary file or a download.
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     raise
-                typer.echo(
-                    f"Error: Cannot write {printable(error.filename or 'the output')}: {error.strerror}.",
-                    err=True,
-                )
-                raise typer.Exit(1) from error
+                _fail(f"Cannot write {error.filename or 'the output'}: {error.strerror}.")
 
     return run
+
+
+def report_failures(errors: Collection[str]) -> None:
+    """For the end of a job, so that the exit status tells of them."""
+    if errors:
+        _fail(f"Of the requests, {len(errors)} failed, and are recorded. The first: {next(iter(errors))}")
+
+
+def _fail(message: str) -> None:
+    typer.echo(f"Error: {printable(message)}", err=True)
+    raise typer.Exit(1)

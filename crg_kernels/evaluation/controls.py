@@ -1,4 +1,4 @@
-"""Controls that need no model: they are made of the greedy answers."""
+"""What a method must beat: random heads, and greedy answers that are made to resemble its own."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,6 +6,49 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from crg_kernels.evaluation.benchmarks.base import Answer, Item
+from crg_kernels.jobs.selection import random_heads_like
+from crg_kernels.methods import Method, RandomHeads
+
+RANDOM_HEADS = "random heads for "  # With a method's label after it, the label of its control.
+_MOST_TRIALS, _CLOSE_ENOUGH = 6, 0.05
+
+
+def has_control(method: Method) -> bool:
+    """Whether it acts by gates alone, so that random gates are a fair match."""
+    acts_otherwise = method.overrides("second_prompt") or isinstance(method, RandomHeads)
+    return method.needs_gated_forward and not acts_otherwise
+
+
+def matched_heads(method: Method, seed: int, changed_by: Callable[[Method], float]) -> RandomHeads:
+    """With the share of heads at which they change most nearly as many tokens as the method does."""
+    control, target = random_heads_like(method).replace(seed=seed), changed_by(method)
+    misses: dict[float, float] = {}
+    low, high, share = 0.0, 1.0, 0.5
+    while target > 0 and len(misses) < _MOST_TRIALS and share not in misses:
+        changed = changed_by(control.replace(share=share))
+        misses[share] = abs(changed - target)
+        if misses[share] <= _CLOSE_ENOUGH * target:
+            break
+        low, high = (share, high) if changed < target else (low, share)
+        guess = share * target / max(changed, target / 4)  # Changes grow about in proportion.
+        is_possible = low < guess < high or high == 1 < guess
+        share = round(min(guess, 1.0) if is_possible else (low + high) / 2, 4)
+    return control.replace(share=min(misses, key=misses.__getitem__, default=0.0))
+
+
+def from_greedy(
+    items: Sequence[Item],
+    greedy: Sequence[Answer],
+    other: Sequence[Answer],
+    says_yes: Callable[[str], bool | None],
+) -> dict[str, list[Answer]]:
+    """The controls that need no model, by name."""
+    made = {}
+    if any(item.question for item in items):
+        made["constant bias"] = biased(items, greedy, other, says_yes)
+    if not all(item.question for item in items):
+        made["cut short"] = shortened(items, greedy, other)
+    return made
 
 
 def biased(

@@ -1,22 +1,24 @@
 """How well the first-order effects match the exact ones, by the protocol of the paper's Appendix B.3."""
 
 import random
-from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import stats
+from tqdm import tqdm
 
 from crg_kernels.config import CRGConfig
+from crg_kernels.evaluation.study import Study, open_benchmark, sample
 from crg_kernels.evaluation.tables import Grid, number
 from crg_kernels.explain.exact import exact_effects
+from crg_kernels.extras import require_extra
 from crg_kernels.hf.effects import effects
-from crg_kernels.inputs.chat import Chat
 from crg_kernels.inputs.images import load_image
 from crg_kernels.jobs.job import grouped
-from crg_kernels.jobs.method import Request
+from crg_kernels.jobs.resumable import chat_of
+from crg_kernels.methods import RouteGating
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.features import Features
 
@@ -24,24 +26,30 @@ _EACH = 16  # The heads of lowest VRI, and as many others at random.
 
 
 def agreement(
-    chat: Chat,
+    model: Any,
+    processor: Any,
+    images: Path,
     config: CRGConfig,
-    requests: Sequence[Request],
-    seed: int,
-    folder: Path | None,
-    advance: Callable[[int], None],
+    limit: int = 50,
+    one_tile: bool = False,
+    folder: Path | None = None,
+    **sources: Any,
 ) -> list[dict[str, Any]]:
-    """Over one question for each image. Heads come from the layers that the paper's method would gate."""
-    anatomy, chance = Anatomy(chat.model), random.Random(seed)
-    config = config.replace(objective="yes_no")
+    """Over a POPE question for each image. Heads come from the layers that the paper's method would gate."""
+    require_extra("eval", "scipy")
+    from scipy import stats
+
+    pope = open_benchmark("pope", **sources)
+    requests = Study("pope", pope, sample(pope, limit=limit), images).requests
+    config = config.with_method(RouteGating(layers=config.layers, objective="yes_no"))
+    chat = chat_of(model, processor, {"": config}, one_tile)
+    anatomy, chance = Anatomy(chat.model), random.Random(pope.sources.seed)
     features, pairs = Features(anatomy, folder), []
-    heads = [
-        (list(anatomy.attention).index(i), head)
-        for i in anatomy.gated_layers(config)
-        for head in range(anatomy.heads)
-    ]
+    layers = [list(anatomy.attention).index(layer) for layer in config.method.layers_in(anatomy)]
+    heads = list(product(layers, range(anatomy.heads)))
     each = min(_EACH, len(heads) // 2)
-    for request in map(chance.choice, grouped(requests, lambda request: request.images)):
+    for same_image in tqdm(grouped(requests, lambda request: request.images), "Intervening"):
+        request = chance.choice(same_image)
         inputs = chat.inputs(list(map(load_image, request.images)), request.prompt, 1)
         arguments = {"config": config, "processor": chat.processor, **inputs}
         with features.remembering():
@@ -54,7 +62,6 @@ def agreement(
         features.forget()
         both = torch.stack([torch.stack([x.visual[0], x.text[0]]) for x in (estimated, exact)]).cpu()
         pairs.append(torch.stack([both[..., i, head] for i, head in chosen]))
-        advance(1)
     found = torch.stack(pairs).double().numpy()  # [question, head, (estimated, exact), route]
     rows: list[dict[str, Any]] = []
     for subset, part in (("all", found), ("lowest VRI", found[:, :each]), ("random", found[:, each:])):

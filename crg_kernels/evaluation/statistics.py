@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 RESAMPLES = 2000
+_DETECTABLE_SPREADS = NormalDist().inv_cdf(0.975) + NormalDist().inv_cdf(0.8)
 
 
 class Difference(NamedTuple):
@@ -37,13 +38,15 @@ class Estimate(NamedTuple):
     def detectable(self, other: "Estimate", name: str) -> float:
         """The smallest true difference that these data would show as clear four times in five."""
         spread = np.nanstd(self.replicates[name] - other.replicates[name])
-        return float(stats.norm.ppf([0.975, 0.8]).sum() * spread)
+        return float(_DETECTABLE_SPREADS * spread)
 
 
 def estimate(
     metrics: Callable[[np.ndarray], dict[str, float]], images: Sequence[object] | np.ndarray, seed: int = 0
 ) -> Estimate:
     """`metrics` takes indices of rows, and `images` names each row's image. One image gives no interval."""
+    from scipy import stats  # Scoring alone must work without it.
+
     _, image_of = np.unique(np.array(images), return_inverse=True)
     rows, count = np.arange(len(image_of)), image_of.max() + 1
     values = metrics(rows)

@@ -58,10 +58,14 @@ def blocks(report: Mapping[str, Any]) -> Iterator[Grid | str]:
         yield f"The first: {next(iter(failures.values()))}"
     yield Grid(
         ["Method", *map(label, headline)],
-        [[name, *(number(found["metrics"][x]) for x in headline)] for name, found in methods.items()],
+        [
+            [found["title"], *(number(found["metrics"][x]) for x in headline)]
+            for name, found in methods.items()
+        ],
     )
     (_, greedy), *others = methods.items()
-    for name, found in others:
+    for given, found in others:
+        name = given if given == found["method"] else f"{given} ({found['method']})"
         controls = found["controls"]
         shown = [
             x
@@ -86,14 +90,24 @@ def blocks(report: Mapping[str, Any]) -> Iterator[Grid | str]:
             yield f"{label(metric)}: {name} is {'; '.join([first, *against])}."
 
 
-def _verdict(metric: str, difference: Mapping[str, Any], rival: str) -> str:
+def score_blocks(report: Mapping[str, Any]) -> list[Grid | str]:
+    about = ("format_version", "benchmark", "items", "method", "parts", "notes")
+    metrics = {name: value for name, value in report.items() if name not in about}
+    for part, values in report["parts"].items():
+        metrics |= {f"{part}/{name}": value for name, value in values.items()}
+    rows = [[label(metric), number(value)] for metric, value in metrics.items() if number(value) != "-"]
+    title = f"{report['benchmark']}, {report['method']}" if report["method"] else report["benchmark"]
+    return [Grid([title, f"{report['items']} items"], rows), *report["notes"]]
+
+
+def _verdict(metric: str, difference: Mapping[str, Any], other: str) -> str:
     if not difference["clear"]:
         words = "not distinguishable from"
     elif metric in _NEITHER:
         words = "higher than" if difference["low"] > 0 else "lower than"
     else:
         words = "better than" if (difference["high"] < 0) == (metric in _LOWER_IS_BETTER) else "worse than"
-    return f"{words} {rival}, {interval(difference)}"
+    return f"{words} {other}, {interval(difference)}"
 
 
 def markdown(parts: Iterable[Grid | str]) -> str:

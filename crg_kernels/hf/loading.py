@@ -1,19 +1,24 @@
-"""Loading a checkpoint for the commands, so that whatever is wrong with it is one message."""
+"""Loading a checkpoint when it is needed, so that whatever is wrong with it is one message."""
 
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any
 
 import torch
-from transformers import AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-from crg_kernels.errors import InputError
+from crg_kernels.config import CRGConfig
+from crg_kernels.errors import InputError, UnsupportedError
 from crg_kernels.hf.generate import prepare_call
 from crg_kernels.hf.options import GREEDY, OVERRIDDEN_OPTIONS
-from crg_kernels.inputs.chat import MATCH_THE_PROCESSOR
+from crg_kernels.inputs.chat import MATCH_THE_PROCESSOR, Chat, require_processor
+from crg_kernels.models.anatomy import Anatomy
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 _FEATURE_PLACERS = ("get_placeholder_mask", "inputs_merger")  # They match image features with image tokens.
 
 
@@ -30,31 +35,74 @@ def loading(name: str) -> Iterator[None]:
         ) from error
 
 
-def load_network(name: str, config: Any, dtype: str, device: torch.device) -> Any:
-    quantised = getattr(config, "quantization_config", None) is not None
-    with loading(name):
-        network = AutoModelForImageTextToText.from_pretrained(
-            name,
-            dtype=dtype,
-            device_map={"": device} if quantised else None,  # Quantised weights cannot always be moved.
-            use_safetensors=True,
-            trust_remote_code=False,
-        )
-    if not quantised:
-        network.to(device)
-    for option in (*OVERRIDDEN_OPTIONS, "num_beams", "num_return_sequences", "use_cache"):
-        setattr(network.generation_config, option, None)
-    _check_generation_config(name, network)
-    _explain_mismatches(network)
-    return network
+def find_device(name: str | None) -> torch.device:
+    gpu = f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else "cuda"  # Under torchrun.
+    try:
+        return torch.empty(0, device=name or (gpu if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
 
 
-def _check_generation_config(name: str, network: Any) -> None:
+class Checkpoint:
+    """A model id or folder. Nothing of it loads until it is used."""
+
+    def __init__(
+        self, name: Any = DEFAULT_MODEL, device: str | None = None, dtype: str | None = None
+    ) -> None:
+        self.name, self.device = str(name), find_device(device)
+        slow_in_16_bits = self.device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
+        self.dtype = dtype or ("float32" if slow_in_16_bits else "auto")
+
+    @cached_property
+    def config(self) -> Any:
+        with loading(self.name):
+            return AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+
+    def check(self, configs: Iterable[CRGConfig]) -> None:
+        """Fail, if it can be foreseen, before the weights download."""
+        if type(self.config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            raise UnsupportedError(
+                f"{self.name} is not a vision-language model. Pass one, such as {DEFAULT_MODEL}."
+            )
+        with loading(self.name), torch.device("meta"):
+            outline = AutoModelForImageTextToText.from_config(self.config, trust_remote_code=False)
+        anatomy = Anatomy(outline)
+        for config in configs:
+            config.method.layers_in(anatomy)
+
+    def load(self, configs: Iterable[CRGConfig] = (), one_tile: bool = False) -> Chat:
+        """The model with its processor, for decoding under these configs."""
+        self.check(configs)
+        with loading(self.name):
+            processor = AutoProcessor.from_pretrained(self.name, trust_remote_code=False)
+        require_processor(processor)
+        return Chat(self.load_model(), processor, one_tile)
+
+    def load_model(self) -> Any:
+        quantised = getattr(self.config, "quantization_config", None) is not None
+        with loading(self.name):
+            model = AutoModelForImageTextToText.from_pretrained(
+                self.name,
+                dtype=self.dtype,
+                device_map={"": self.device} if quantised else None,  # Such weights cannot always be moved.
+                use_safetensors=True,
+                trust_remote_code=False,
+            )
+        if not quantised:
+            model.to(self.device)
+        for option in (*OVERRIDDEN_OPTIONS, "num_beams", "num_return_sequences", "use_cache"):
+            setattr(model.generation_config, option, None)
+        _check_generation_config(self.name, model)
+        _explain_mismatches(model)
+        return model
+
+
+def _check_generation_config(name: str, model: Any) -> None:
     """transformers checks most values as it prepares a call. This prepares one, and decodes nothing."""
-    ids = torch.zeros(1, 1, dtype=torch.long, device=network.device)
+    ids = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     try:
         with warnings.catch_warnings(action="ignore"):  # They would be about this call's lengths.
-            prepare_call(network, ids, GREEDY | {"max_new_tokens": 1})
+            prepare_call(model, ids, GREEDY | {"max_new_tokens": 1})
     except (ValueError, TypeError, IndexError) as error:
         raise InputError(
             f"transformers rejects the generation config of {name}: {str(error).rstrip('.')}. "
@@ -62,13 +110,13 @@ def _check_generation_config(name: str, network: Any) -> None:
         ) from error
 
 
-def _explain_mismatches(network: Any) -> None:
+def _explain_mismatches(model: Any) -> None:
     """Only the model can tell, halfway through a forward pass, that the processor is not its own."""
-    base = network.base_model
+    base = model.base_model
     for method in _FEATURE_PLACERS:
         if hasattr(base, method):
             _explain_failures(base, method, "image tokens do not match the model's image features")
-    tower = network.get_encoder(modality="image")
+    tower = model.get_encoder(modality="image")
     if hasattr(tower, "embeddings"):
         _explain_failures(tower.embeddings, "forward", "images do not fit the model's vision tower")
 

@@ -2,9 +2,9 @@
 
 - Its request: the photos' content, the prompt, the token limit, and whether it asks for Yes or No. Each
   record holds the `fingerprint` of these, and is made again if that differs.
-- The model: the checkpoint's files, the dtype and the tiling, as `model_settings` gives them.
-- The method's settings, and the calibration if words are scored. The job adds these to the model's, and a
-  run is refused if there are any `changes`.
+- The model: its files or its weights in memory, the dtype and the tiling, as `model_settings` gives them.
+- The method, as `methods.names.describe` gives it, and the calibration if words are scored. The job adds
+  these to the model's settings, and a run is refused if there are any `changes`.
 
 Paths and times of modification decide nothing, so a job can be moved or copied.
 """
@@ -18,9 +18,11 @@ from typing import Any
 
 from transformers.utils import CONFIG_NAME, cached_file
 
-from crg_kernels.jobs.journal import Record
+from crg_kernels.hf.loading import Checkpoint
 from crg_kernels.jobs.requests import Request
+from crg_kernels.models.features import content_digest
 
+Settings = dict[str, Any]
 _DIGITS = 32
 # What transformers reads of a model's folder. A README or a job's results may lie there too.
 _CHECKPOINT_FILES = (
@@ -60,14 +62,31 @@ def fingerprint(request: Request, photo_digests: list[str | None]) -> str:
     return digest([photo_digests, request.prompt, request.max_new_tokens, request.question])
 
 
-def model_settings(model: str, config: Any, dtype: str, one_tile: bool) -> Record:
-    """`model` is an id or a folder, and `config` is its configuration. No weights are downloaded."""
-    if dtype == "auto":
-        dtype = str(config.dtype).removeprefix("torch.")
-    return {"model": model, "checkpoint": _checkpoint(model), "dtype": dtype, "one_tile": one_tile}
+def model_settings(model: Any, processor: Any, one_tile: bool) -> Settings:
+    """Of a loaded model, or of a `Checkpoint`, whose weights are neither downloaded nor loaded."""
+    if isinstance(model, Checkpoint):
+        dtype = model.config.dtype if model.dtype == "auto" else model.dtype
+        name, parts = model.name, _stored_parts(model.name)
+    else:
+        name, dtype, parts = model.name_or_path, model.dtype, _loaded_parts(model, processor)
+    dtype = str(dtype).removeprefix("torch.")
+    return {"model": name, "checkpoint": parts, "dtype": dtype, "one_tile": one_tile}
 
 
-def _checkpoint(model: str) -> dict[str, str | None]:
+def _loaded_parts(model: Any, processor: Any) -> dict[str, str | None]:
+    """It may have been trained or edited since it was loaded, so its files say nothing."""
+    configs = [
+        x.to_diff_dict() | {"transformers_version": None} for x in (model.config, model.generation_config)
+    ]
+    vocabulary = sorted(processor.tokenizer.get_vocab().items())
+    return {
+        "loaded weights": content_digest(model.state_dict().values()),
+        "loaded config": content_digest(configs),
+        "loaded processor": digest([processor.to_json_string(), processor.chat_template, vocabulary]),
+    }
+
+
+def _stored_parts(model: str) -> dict[str, str | None]:
     folder = Path(model)
     if not folder.is_dir():
         snapshot = Path(cached_file(model, CONFIG_NAME)).parent  # The hub's cache names it by the commit.
@@ -79,7 +98,7 @@ def _checkpoint(model: str) -> dict[str, str | None]:
         return dict(zip(names, pool.map(file_digest, files), strict=True))
 
 
-def changes(old: Record, new: Record) -> Iterator[str]:
+def changes(old: Settings, new: Settings) -> Iterator[str]:
     """How a job's settings contradict the earlier ones. A setting that only one of them has does not."""
     old, new = dict(old), json.loads(json.dumps(new))
     if "checkpoint" in old and "checkpoint" in new:
@@ -90,7 +109,7 @@ def changes(old: Record, new: Record) -> Iterator[str]:
     yield from _changed_values(old, new)
 
 
-def _changed_values(old: Record, new: Record, prefix: str = "") -> Iterator[str]:
+def _changed_values(old: Settings, new: Settings, prefix: str = "") -> Iterator[str]:
     for name, value in new.items():
         if name not in old or old[name] == value:
             continue

@@ -34,7 +34,7 @@ class Job:
     def __init__(
         self, prefiller: Prefiller, batch_size: int, describe: Describe | None = None, spare_bytes: int = 0
     ) -> None:
-        self._prefiller, self._describe = prefiller, describe
+        self.prefiller, self._describe = prefiller, describe
         self._driver = Driver(prefiller, batch_size, keeps_routes=describe is not None)
         self._spare_bytes = spare_bytes
         self._kept: dict[tuple[str, tuple[Path, ...], str], Prefilled] = {}
@@ -47,6 +47,8 @@ class Job:
         done: Collection[tuple[RequestId, str]] = (),
     ) -> None:
         """`save` gets a record for each request and label in `configs`, but for (id, label) in `done`."""
+        for config in configs.values():
+            config.method.prepare(self._driver.vocabulary)
         labels = {x: [label for label in configs if (x.id, label) not in done] for x in requests}
 
         def finish(ended: Iterable[tuple[tuple[Request, str], Outcome | InputError]]) -> None:
@@ -54,7 +56,7 @@ class Job:
 
         def prefilled() -> Iterator[tuple[Request, _Prefills]]:
             for same_images in grouped(filter(labels.get, labels), lambda request: request.images):
-                self._prefiller.features.forget()
+                self.prefiller.features.forget()
                 for start in range(0, len(same_images), _MOST_PROMPTS):
                     some = same_images[start : start + _MOST_PROMPTS]
                     methods = [configs[label].method for request in some for label in labels[request]]
@@ -107,7 +109,7 @@ class Job:
         if all(key in self._kept for key in keys.values()):
             return {prompt: self._kept[key] for prompt, key in keys.items()}
         longest = max(request.max_new_tokens for request in requests)
-        fresh = self._prefiller.prefill([_load_photo(path) for path in paths], list(keys), longest, change)
+        fresh = self.prefiller.prefill([_load_photo(path) for path in paths], list(keys), longest, change)
         if (size := sum(prefill.size for prefill in fresh)) <= self._spare_bytes:
             self._kept.update(zip(keys.values(), fresh, strict=True))
             self._spare_bytes -= size
@@ -115,7 +117,7 @@ class Job:
 
     def _task(self, request: Request, label: str, method: Method, prefills: _Prefills) -> Task:
         options = GREEDY | {"max_new_tokens": request.max_new_tokens, "output_scores": request.question}
-        call = prepare_call(self._prefiller.anatomy.model, prefills[""].inputs["input_ids"], options)
+        call = prepare_call(self.prefiller.anatomy.model, prefills[""].inputs["input_ids"], options)
         call.request_id, call.is_question = request.id, request.question
         return Task((request, label), call, prefills[""], prefills.get(repr(method)))
 
@@ -124,9 +126,9 @@ class Job:
         if isinstance(outcome, InputError | NumericalError):
             return record | {"error": str(outcome)}
         tokens = answer_of(outcome)
-        eos = self._prefiller.anatomy.model.generation_config.eos_token_id
+        eos = self.prefiller.anatomy.model.generation_config.eos_token_id
         record |= {
-            "text": self._prefiller.chat.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip(),
+            "text": self.prefiller.chat.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip(),
             "tokens": len(tokens),
             "changed": int(tokens.ne(outcome.proposals).sum()),
             "cut_off": int(tokens[-1]) not in (eos if isinstance(eos, list) else [eos]),

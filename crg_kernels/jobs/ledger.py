@@ -13,11 +13,12 @@ from crg_kernels.io.outputs import Format, real_path, require_writable, write_fi
 from crg_kernels.io.records import canonical
 from crg_kernels.io.stored import read_stored
 from crg_kernels.jobs import migration
-from crg_kernels.jobs.identity import changes, file_digest, fingerprint
-from crg_kernels.jobs.journal import FORMAT_VERSION, Journal, Record
+from crg_kernels.jobs.identity import Settings, changes, file_digest, fingerprint
+from crg_kernels.jobs.journal import Journal, Record
 from crg_kernels.jobs.requests import Request, RequestId
 
-# From a method's name, the ids of the requests that its settings were fitted on.
+SETTINGS_VERSION = 2
+# From a method's label, the ids of the requests that its settings were fitted on.
 FittedOn = Callable[[str], Collection[RequestId]]
 _Pairs = list[tuple[Record, Request | None]]
 _REQUEST_FIELDS: dict[str, Any] = {"id": str | int | float, "method": str, "images": list, "prompt": str}
@@ -36,46 +37,62 @@ class Ledger:
     def resumed(
         self,
         requests: Sequence[Request],
-        settings: Record,
-        fitted_on: FittedOn = lambda method: (),
-        reported: Record | None = None,
+        settings: Settings,
+        fitted_on: FittedOn = lambda label: (),
+        reported: Settings | None = None,
     ) -> Iterator[None]:
         """Own the file, refuse other settings, and drop the failures and the answers that no longer hold.
 
-        `reported` has the settings in an earlier report. They stand in where the file names no model.
+        `settings["methods"]` describes each label's method. `reported` has the settings in an earlier
+        report, which stand in where the file names no model.
         """
         with self._journal.owned():
             require_writable(self.path, format=None)
             require_writable(self._settings_path, Format.SETTINGS)
             has_results = self.path.exists() and self.path.stat().st_size > 0
-            earlier = self.settings() if has_results else {}
+            earlier = self.settings() if has_results else {"methods": {}}
             if has_results and "model" not in earlier:
                 earlier |= reported or {}
-            answered = self._paired([x for x in self.records() if "error" not in x], requests)
+            records, methods = self._answers_by(earlier["methods"], wanted=settings["methods"])
+            answered = self._paired(records, requests)
             self._require_same_model(earlier, settings, answered)
-            earlier = migration.upgraded(earlier)
+            earlier = migration.without_replaced(earlier) | {"methods": methods}
             self._refuse(changes(earlier, settings))
             kept, stale_ids = self._still_holding(answered)
-
-            def is_outdated(method: str) -> bool:
-                return not stale_ids.isdisjoint(fitted_on(method))
-
-            self._write_settings({name: x for name, x in earlier.items() if not is_outdated(name)} | settings)
-            self._journal.rewrite(record for record in kept if not is_outdated(record["method"]))
+            unfitted = {label for label in methods if not stale_ids.isdisjoint(fitted_on(label))}
+            methods = {label: x for label, x in methods.items() if label not in unfitted}
+            self._journal.rewrite(record for record in kept if record["method"] not in unfitted)
+            self._write_settings(earlier | settings | {"methods": methods | settings["methods"]})
             yield
 
-    def settings(self) -> Record:
+    def settings(self) -> Settings:
         if not self._settings_path.exists():
             raise InputError(
                 f"{self.path} cannot be resumed without {self._settings_path.name}. Write elsewhere."
             )
-        return read_stored(self._settings_path, FORMAT_VERSION)
+        stored = read_stored(self._settings_path, 1, SETTINGS_VERSION)
+        return migration.with_described_methods(stored) if stored.pop("format_version") == 1 else stored
 
-    def add_settings(self, settings: Record) -> None:
-        """For methods that become known while the job runs."""
+    def add_methods(self, methods: Settings) -> None:
+        """For those that become known while the job runs."""
         earlier = self.settings()
-        self._refuse(changes(earlier, settings))
-        self._write_settings(earlier | settings)
+        self._refuse(changes(earlier["methods"], methods))
+        self._write_settings(earlier | {"methods": earlier["methods"] | methods})
+
+    def _answers_by(self, earlier: Settings, wanted: Settings) -> tuple[list[Record], Settings]:
+        """The answers under today's labels, and the methods that gave any. The others are free to change."""
+        outdated = [label for label in wanted if earlier.get(label) == migration.OUTDATED]
+        if outdated:
+            message = (
+                f"The answers of {', '.join(outdated)} are made again, as release 0.1 decoded otherwise."
+            )
+            warnings.warn(message, CRGWarning, stacklevel=2)
+        renamed = migration.new_labels(earlier, wanted)
+        records = [x for x in self.records() if "error" not in x and x["method"] not in outdated]
+        records = [x | {"method": renamed.get(x["method"], x["method"])} for x in records]
+        methods = {renamed.get(label, label): method for label, method in earlier.items()}
+        labels = {record["method"] for record in records}
+        return records, {label: method for label, method in methods.items() if label in labels}
 
     def records(self) -> list[Record]:
         records = self._journal.read()
@@ -163,7 +180,7 @@ class Ledger:
                     "Write elsewhere."
                 )
 
-    def _require_same_model(self, old: Record, new: Record, answered: _Pairs) -> None:
+    def _require_same_model(self, old: Settings, new: Settings, answered: _Pairs) -> None:
         """For the settings of release 0.1. In later ones, `changes` compares the model too."""
         if "revision" in old:
             moved = any(
@@ -178,8 +195,8 @@ class Ledger:
                 "Use the same ones to resume, or write elsewhere."
             )
 
-    def _write_settings(self, settings: Record) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION} | settings, indent=1) + "\n"
+    def _write_settings(self, settings: Settings) -> None:
+        text = json.dumps({"format_version": SETTINGS_VERSION} | settings, indent=1) + "\n"
         write_file(self._settings_path, text, Format.SETTINGS, like=self.path)
 
 

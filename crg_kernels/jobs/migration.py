@@ -3,12 +3,17 @@
 They are kept unless what they do hold shows a change. The first resume adds the digests.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from crg_kernels.jobs.identity import file_digest
+from crg_kernels.config import CRGConfig, upgraded_settings
+from crg_kernels.jobs.identity import Settings, file_digest
 from crg_kernels.jobs.journal import Record
 from crg_kernels.jobs.requests import Request
+from crg_kernels.jobs.selection import BY_SETTINGS, GREEDY, description, random_heads_like
+from crg_kernels.methods import Ungated
+
+OUTDATED = {"method": "a baseline of release 0.1"}  # VCD's noise and PAI's second prompt have changed since.
 
 
 def still_answers(record: Record, request: Request, written_at: float) -> bool:
@@ -32,7 +37,7 @@ def _same_photo(before: Path, now: Path, written_at: float) -> bool:
     return content == original and before.stat().st_mtime <= written_at
 
 
-def model_changes(old: Record, new: Record, written_at: float, moved: bool) -> Iterator[str]:
+def model_changes(old: Settings, new: Settings, written_at: float, moved: bool) -> Iterator[str]:
     """Copying a job changes its files' times, so those count only where the job has not been `moved`."""
     revision, folder = old["revision"], Path(new["model"])
     if not isinstance(revision, list):  # A model from the hub.
@@ -53,9 +58,39 @@ def model_changes(old: Record, new: Record, written_at: float, moved: bool) -> I
                 yield f"the model's {name} is newer than the results"
 
 
-def upgraded(old: Record) -> Record:
+def without_replaced(old: Settings) -> Settings:
     """The settings without those that the model's digests and the fingerprints have replaced."""
     replaced = {"model", "revision"} if "revision" in old else set()
     if isinstance(old.get("max_new_tokens"), list):  # The limits of all the requests.
         replaced.add("max_new_tokens")
     return {name: value for name, value in old.items() if name not in replaced}
+
+
+def with_described_methods(old: Settings) -> Settings:
+    """Version 1 of the settings had each label at the top level, with the settings of all methods in it."""
+    labels = [name for name, value in old.items() if isinstance(value, dict) and "kind" in value]
+    methods = {label: _described(label, old[label]) for label in labels}
+    settings = {name: value for name, value in old.items() if name not in labels}
+    if "scores" in old:  # From crg generate, which has one method.
+        settings["method"] = methods[BY_SETTINGS]["method"]
+    return settings | {"methods": methods}
+
+
+def _described(label: str, old: Settings) -> Settings:
+    if old["kind"] in ("Vcd", "Pai"):
+        return OUTDATED
+    if label == GREEDY:
+        return description(Ungated())
+    settings = {name: value for name, value in old.items() if name not in ("kind", "seed", "share")}
+    method = CRGConfig(**upgraded_settings(settings)).method
+    if old["kind"] == "RandomHeads":
+        method = random_heads_like(method).replace(share=old["share"], seed=old["seed"])
+    return description(method)
+
+
+def new_labels(earlier: Settings, wanted: Collection[str]) -> dict[str, str]:
+    """The method that the settings select was always labelled "crg", and now goes by its name."""
+    name = earlier.get(BY_SETTINGS, {}).get("method")
+    if name not in wanted or name in earlier or BY_SETTINGS in wanted:
+        return {}
+    return {x: x.removesuffix(BY_SETTINGS) + name for x in earlier if x.split()[-1] == BY_SETTINGS}

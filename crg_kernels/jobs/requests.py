@@ -54,7 +54,7 @@ def _is_folder(path: Path) -> bool:
     return os.path.isdir(path)  # noqa: PTH112 (Path's raises for a name that is too long)
 
 
-def read_requests(paths: Sequence[Path], prompt: str, max_new_tokens: int) -> list[Request]:
+def read_requests(paths: Sequence[Path | Request], prompt: str, max_new_tokens: int) -> list[Request]:
     """`prompt` and `max_new_tokens` are for the requests that name none."""
     entries = [entry for path in paths for entry in _entries(path, prompt, max_new_tokens)]
     requests = _with_distinct_ids(entries)
@@ -64,8 +64,11 @@ def read_requests(paths: Sequence[Path], prompt: str, max_new_tokens: int) -> li
     return requests
 
 
-def _entries(path: Path, prompt: str, max_new_tokens: int) -> Iterator[_Entry]:
-    if _is_folder(path):
+def _entries(path: Path | Request, prompt: str, max_new_tokens: int) -> Iterator[_Entry]:
+    if isinstance(path, Request):
+        images = tuple(real_path(Path(image)) for image in path.images)
+        yield _Entry(path._replace(images=images), f"the request {path.id!r}", None)
+    elif _is_folder(path):
         for photo in find_photos(path):
             name = photo.relative_to(path).as_posix()
             yield _Entry(Request(name, (real_path(photo),), prompt, max_new_tokens), str(photo), path)

@@ -8,7 +8,7 @@ import transformers
 from PIL import Image
 
 import crg_kernels
-from crg_kernels.cli.session import Session
+from crg_kernels.hf.loading import Checkpoint
 from crg_kernels.inputs.chat import Chat
 from crg_kernels.models.vocabulary import answer_pieces, answer_tokens
 from tests import checkpoint, tiny
@@ -218,7 +218,7 @@ def test_weights_saved_by_bitsandbytes(crg, photo, tmp_path, bits):
 def test_loading_changes_no_familys_tokens(tmp_path, family):
     model, inputs = tiny.model(family), tiny.inputs(family)
     model.save_pretrained(tmp_path)
-    loaded = Session(str(tmp_path), "cpu", "float32").network
+    loaded = Checkpoint(tmp_path, "cpu", "float32").load_model()
     assert torch.equal(
         loaded.generate(**inputs, max_new_tokens=2), model.generate(**inputs, max_new_tokens=2)
     )

@@ -7,15 +7,15 @@ import torch
 from PIL import Image
 
 import crg_kernels
-from crg_kernels.cli.session import Session
-from crg_kernels.evaluation.methods import NAMES
+from crg_kernels.hf.loading import Checkpoint
+from crg_kernels.jobs.selection import PAPER_VARIANTS
 from tests import albums, checkpoint, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:objective='yes_no'")
 
 
 def test_every_method_runs_beside_greedy_and_a_rerun_loads_no_model(crg, album, tmp_path, monkeypatch):
-    names = [name for name in NAMES if name != "greedy"] + ["crg+vcd"]
+    names = ["crg", *PAPER_VARIANTS, "vcd", "pai", "crg+vcd"]
     options = (*album.options, "--output", tmp_path / "out", "--max-new-tokens", 8, "--limit", 4)
     arguments = (
         "eval",
@@ -36,7 +36,7 @@ def test_every_method_runs_beside_greedy_and_a_rerun_loads_no_model(crg, album, 
     assert report == json.loads((tmp_path / "out" / "report.json").read_text())
     assert "| Method | CHAIRi, distinct |" in (tmp_path / "out" / "report.md").read_text()
 
-    monkeypatch.setattr(Session, "network", None)
+    monkeypatch.setattr(Checkpoint, "load", None)
     assert "cut short" in crg(*arguments).stdout
     assert "max_new_tokens was 8 and is now 9" in crg(*arguments, "--max-new-tokens", 9).stderr
     answers = ("chair", tmp_path / "out" / "answers.jsonl", *album.options[2:], "--subset", "--json")
@@ -46,7 +46,7 @@ def test_every_method_runs_beside_greedy_and_a_rerun_loads_no_model(crg, album, 
 
 def test_random_heads_change_about_as_many_tokens_as_their_method(crg, album, tmp_path):
     options = ("--output", tmp_path, "--max-new-tokens", 24, "--preset", "paper", "--max-heads", 1, "--json")
-    found = json.loads(crg("eval", "chair", *album.options, *options).stdout)["methods"]["crg"]
+    found = json.loads(crg("eval", "chair", *album.options, *options).stdout)["methods"]["gating"]
     assert found["controls"]["random heads"]["metrics"]["changed"] == pytest.approx(
         found["metrics"]["changed"], rel=0.3
     )

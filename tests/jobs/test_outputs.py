@@ -85,7 +85,7 @@ def test_a_descriptor_is_added_to_and_a_hard_link_is_kept(tmp_path):
 def test_somebody_elses_file_is_refused_before_the_model_loads(
     crg, album, photo, tmp_path, monkeypatch, command, name
 ):
-    monkeypatch.setattr("crg_kernels.cli.session.Session.network", None)
+    monkeypatch.setattr("crg_kernels.hf.loading.Checkpoint.load", None)
     path = tmp_path / name
     path.write_text('{"my": "work"}')
     arguments = {

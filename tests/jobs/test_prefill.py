@@ -1,18 +1,18 @@
 import pytest
 import torch
-from crg_kernels.jobs.method import Method, Request
 from PIL import Image
 
 import crg_kernels as crg
 from crg_kernels.inputs.chat import Chat
 from crg_kernels.jobs.job import Job
+from crg_kernels.jobs.requests import Request
 from crg_kernels.models.prefill import Prefiller
 from tests import checkpoint, checks, tiny
 
 
 def test_an_image_is_encoded_and_prefilled_once_and_its_features_last_on_disk(photo, tmp_path):
     requests = [Request(str(n), (photo,), "the dog" + " of" * n, 4) for n in range(5)]
-    methods = {name: Method(crg.CRGConfig("paper", max_heads=count)) for name, count in (("a", 0), ("b", 4))}
+    methods = {name: crg.CRGConfig("paper", max_heads=count) for name, count in (("a", 0), ("b", 4))}
 
     def run(change=0.0):
         model, encoded, seen = tiny.model(), [], []
@@ -20,11 +20,9 @@ def test_an_image_is_encoded_and_prefilled_once_and_its_features_last_on_disk(ph
         model.model.vision_tower.register_forward_hook(lambda *_: encoded.append(1))
         prefiller = Prefiller(Chat(model, checkpoint.processor()), tmp_path / "features")
         whole, prefiller._whole = prefiller._whole, lambda inputs: seen.append(1) or whole(inputs)
-        return (
-            [x for batch in Job(prefiller, 2).run(requests, methods) for x in batch],
-            len(encoded),
-            len(seen),
-        )
+        records = []
+        Job(prefiller, 2).run(requests, methods, records.extend)
+        return records, len(encoded), len(seen)
 
     records, *counts = run()
     assert (len(records), counts) == (10, [1, 1])

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from crg_kernels.cli.session import Session
+from crg_kernels import CRGConfig
+from crg_kernels.hf.loading import Checkpoint
 from crg_kernels.jobs import identity
 from tests import albums, tiny
 
@@ -33,7 +34,7 @@ def job(tmp_path, checkpoint_folder, monkeypatch):
 def released_job(job):
     shutil.copytree(RELEASED, job, dirs_exist_ok=True, copy_function=shutil.copy)
     size = (job / "model" / "model.safetensors").stat().st_size  # Its header may vary with the libraries.
-    for path in (job / "answers.jsonl.settings", job / "eval" / "report.json"):
+    for path in [*job.rglob("*.settings"), *job.rglob("report.json")]:
         path.write_text(path.read_text().replace("482768", str(size)))
     return job
 
@@ -43,6 +44,10 @@ def answers(path="answers.jsonl"):
     found = {(record["id"], record["method"]): record["text"] for record in records}
     assert len(found) == len(records)
     return found
+
+
+def relabelled(found, name):
+    return {(key, label.replace("crg", name)): text for (key, label), text in found.items()}
 
 
 def mark_as_old(path="answers.jsonl"):
@@ -80,8 +85,8 @@ def test_only_a_changed_request_is_answered_again(crg, job, change):
     change()
     assert crg(*GENERATE, model="model").exit_code == 0
     crg(*GENERATE, "--output", "fresh.jsonl", model="model")
-    assert redone() == {(8, "crg")}
-    assert answers()[8, "crg"] == answers("fresh.jsonl")[8, "crg"]
+    assert redone() == {(8, "contrast")}
+    assert answers()[8, "contrast"] == answers("fresh.jsonl")[8, "contrast"]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +112,7 @@ def test_a_changed_model_is_refused(crg, job, name):
 def test_results_that_an_editor_has_saved_resume_or_name_the_damage(crg, job, monkeypatch):
     crg(*GENERATE, model="model")
     path, before = Path("answers.jsonl"), answers()
-    monkeypatch.setattr(Session, "network", None)
+    monkeypatch.setattr(Checkpoint, "load", None)
     path.write_text(path.read_text().rstrip(), encoding="utf-8-sig", newline="\r\n")
     assert crg(*GENERATE, model="model").exit_code == 0
     assert answers() == before
@@ -117,7 +122,7 @@ def test_results_that_an_editor_has_saved_resume_or_name_the_damage(crg, job, mo
 
 def test_a_model_from_the_hub_is_known_by_its_commit(monkeypatch):
     monkeypatch.setattr(identity, "cached_file", lambda model, name: f"cache/snapshots/abc/{name}")
-    settings = identity.model_settings("someone/model", None, "float32", one_tile=False)
+    settings = identity.model_settings(Checkpoint("someone/model", dtype="float32"), None, one_tile=False)
     assert settings["checkpoint"] == {"commit": "abc"}
 
 
@@ -146,7 +151,7 @@ def test_a_copied_job_redoes_nothing(crg, job, tmp_path, monkeypatch):
     before = run(job)
     copy = shutil.copytree(job, tmp_path / "copy", copy_function=shutil.copy)
     (copy / "model" / "README.md").write_text("Notes.")
-    monkeypatch.setattr(Session, "network", None)
+    monkeypatch.setattr(Checkpoint, "load", None)
     assert run(copy) == before
     assert str(job) not in (copy / "answers.jsonl").read_text()
 
@@ -157,17 +162,17 @@ def test_random_heads_are_matched_again_when_a_photo_changes(crg, job):
     mark_as_old("eval/answers.jsonl")
     replace_photo_keeping_its_time(f"album/images/{first}", f"album/images/{second}")
     crg(*EVAL, model="model")
-    control = "random heads for crg"
+    control = "random heads for gating"
     assert redone("eval/answers.jsonl") == {
         (first, "greedy"),
-        (first, "crg"),
+        (first, "gating"),
         (first, control),
         (second, control),
     }
 
 
 def test_results_of_release_0_1_resume_with_nothing_redone(crg, released_job, monkeypatch):
-    monkeypatch.setattr(Session, "network", None)
+    monkeypatch.setattr(Checkpoint, "load", None)
     old, old_eval = answers(), answers("eval/answers.jsonl")
     old_report = json.loads(Path("eval/report.json").read_text())
     assert "max_new_tokens was 8" in crg(*EVAL, "--max-new-tokens", 9, model="model").stderr
@@ -175,13 +180,13 @@ def test_results_of_release_0_1_resume_with_nothing_redone(crg, released_job, mo
         assert crg(*GENERATE, model="model").exit_code == 0
         report = json.loads(crg(*EVAL, "--json", model="model").stdout)
         assert answers() == {
-            ("007", "crg"): old["7", "crg"],
-            (8, "crg"): old["8", "crg"],
-            ("3", "crg"): old["3", "crg"],
+            ("007", "contrast"): old["7", "crg"],
+            (8, "contrast"): old["8", "crg"],
+            ("3", "contrast"): old["3", "crg"],
         }
-        assert answers("eval/answers.jsonl") == old_eval
+        assert answers("eval/answers.jsonl") == relabelled(old_eval, "gating")
         assert (
-            report["methods"]["crg"]["metrics"]["changed"]
+            report["methods"]["gating"]["metrics"]["changed"]
             == old_report["methods"]["crg"]["metrics"]["changed"]
         )
 
@@ -198,4 +203,60 @@ def test_results_of_release_0_1_show_a_raised_limit_a_newer_photo_and_a_newer_mo
     os.utime("album/images/0.png", (4e9, 4e9))
     edit_request(1, max_new_tokens=6)
     crg(*GENERATE, model="model")
-    assert redone() == {("007", "crg"), (8, "crg")}
+    assert redone() == {("007", "contrast"), (8, "contrast")}
+
+
+def test_baselines_of_release_0_1_are_made_again_only_when_asked_for(crg, released_job, monkeypatch):
+    path = "baselines/answers.jsonl"
+    before = answers(path)
+    arguments = ("eval", "chair", *PHOTOS, "--limit", 2, "--output", "baselines", *OPTIONS)
+    arguments += ("--method", "crg", "--method", "paper")
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "load", None)
+        assert "crg (contrast)" in crg(*arguments, model="model").stdout
+    assert answers(path) == before
+    mark_as_old(path)
+    baselines = ("--method", "vcd", "--method", "pai", "--method", "paper+vcd")
+    assert "vcd, pai, paper+vcd are made again" in crg(*arguments, *baselines, model="model").stderr
+    assert redone(path) == {key for key in before if key[1] in baselines}
+    crg(*arguments, "--output", "fresh", model="model")
+    assert answers("fresh/answers.jsonl").items() < before.items()
+
+
+def test_a_search_of_release_0_1_resumes_with_nothing_redone(crg, released_job, monkeypatch):
+    monkeypatch.setattr(Checkpoint, "load", None)
+    before, preset = answers("tuned-tuning/answers.jsonl"), CRGConfig("tuned.json")
+    assert (
+        crg("tune", *PHOTOS, "--trials", 3, "--output", "tuned.json", *OPTIONS, model="model").exit_code == 0
+    )
+    assert answers("tuned-tuning/answers.jsonl") == before
+    assert json.loads(Path("tuned.json").read_text())["format_version"] == 2
+    assert CRGConfig("tuned.json") == preset == CRGConfig()
+
+
+def test_a_gating_preset_and_a_calibration_of_release_0_1_open(crg, photo):
+    preset, calibration = RELEASED / "others" / "gating.json", RELEASED / "others" / "calibration.json"
+    assert CRGConfig(preset) == CRGConfig(gamma=0.7, layers=(1, 3))
+    options = ("--preset", preset, "--calibration", calibration, "--mark-doubtful", "--json", *OPTIONS)
+    record = json.loads(crg("generate", photo, *options).stdout)
+    assert (record["method"], record["calibrated"]) == ("gating", True)
+
+
+def test_image_features_of_release_0_1_are_read(crg, job):
+    """A file's name holds a digest of the tower's config, which names the version of transformers."""
+    arguments = (
+        "generate",
+        "album/images/0.png",
+        "--output",
+        "/dev/null",
+        "--features",
+        "features",
+        *OPTIONS,
+    )
+    crg(*arguments, model="model")
+    (fresh,), (released,) = Path("features").iterdir(), (RELEASED / "features").iterdir()
+    assert fresh.name.partition("-")[2] == released.name.partition("-")[2]
+    shutil.copyfile(released, fresh)
+    os.utime(fresh, (1e9, 1e9))
+    assert crg(*arguments, model="model").exit_code == 0
+    assert fresh.stat().st_mtime == 1e9

@@ -29,7 +29,7 @@ _BASE = "position + probability"
 
 
 class Fit:
-    """`words` are the rows of a `Witness`. Every score here comes from a fit that did not see its photo."""
+    """`words` are the rows of `word_rows`. Every score here comes from a fit that did not see its photo."""
 
     def __init__(self, words: Columns) -> None:
         invented = words.get("invented", np.zeros(0, bool))
@@ -60,9 +60,9 @@ class Fit:
         likeness = _fitted(heads[new], thing[new], _HEADS_C).decision_function(heads[new])
         smoothed = make_pipeline(StandardScaler(), Ridge(_WORDS_ALPHA)).fit(embedding[new], likeness)
         # Real objects are the most like objects. The score should be high already for the invented ones.
-        rivals = new & (invented | ~thing)
+        contrasted = new & (invented | ~thing)
         scale = LogisticRegression(class_weight="balanced")
-        scale.fit(smoothed.predict(embedding[rivals])[:, None], invented[rivals])
+        scale.fit(smoothed.predict(embedding[contrasted])[:, None], invented[contrasted])
         weights = _weights(smoothed) * scale.coef_.item()
         weights[-1] += scale.intercept_.item()
         return Calibration(
