@@ -24,11 +24,11 @@ import crg_kernels as crg
 from benchmarks import attention, replay
 from crg_kernels.meter import Meter, now
 from crg_kernels.models.anatomy import Anatomy
-from crg_kernels.models.prompt import Prompt
+from crg_kernels.models.prompt import prompt_of
 from crg_kernels.ops.graphs import CudaGraph
 from crg_kernels.profiling import machine, profile, timing
-from crg_kernels.runtime.engine import engine_of
-from crg_kernels.runtime.interface import Needs
+from crg_kernels.runtime.engine import open_decoder
+from crg_kernels.runtime.interface import Needs, Probe
 
 FORMAT_VERSION = 1
 IMAGE = 7
@@ -137,20 +137,21 @@ def random_model(name, sizes, device):
 @torch.no_grad()
 def sweeps(model, inputs, config, ceiling):
     """Each kind of pass alone: its time, and the weights that it reads as a share of the copy bandwidth."""
-    anatomy, engine = Anatomy(model), engine_of(model)
-    layers = anatomy.gated_layers(config)
-    upper, needs = anatomy.share_from(layers[0]), Needs(layers, config.backend, steps=16, depth=4, carry=3)
-    kwargs = {name: value for name, value in inputs.items() if name != "input_ids"}
-    prompt = Prompt(anatomy, inputs["input_ids"], kwargs)
-    with engine.decoder(anatomy, engine.fused(anatomy, config), prompt, needs) as decoder:
-        tokens = inputs["input_ids"][0, -3:, None]
-        logits = torch.stack([decoder.probe(token) for token in (None, *tokens)])
-        decoder.regate(torch.ones_like(decoder.effects(logits.softmax(-1))), tokens)
-        space = decoder._space
+    anatomy = Anatomy(model)
+    layers = config.method.layers_in(anatomy)
+    upper = anatomy.share_from(layers[0])
+    needs = Needs(layers, config.backend, "fused", steps=16, probes=4, pending=4)
+    prompt = prompt_of(anatomy, inputs)
+    with open_decoder(anatomy, needs) as decoder:
+        decoder.load(prompt)
+        probes = [Probe(0, prompt.length - 1, token) for token in range(30, 34)]
+        direction = decoder.sweep(probes).softmax(-1)
+        decoder.keep(range(4), pending=range(4))
+        gates = torch.ones_like(decoder.effects(direction))
         passes = {
-            "probe": (partial(space.run_forward, 1, 0, True), 1),
-            "backward of 4 rows": (partial(space.run_backward, 4), upper),
-            "gated forward of 4 rows, carrying 3": (partial(space.run_forward, 3, 4, True), 1),
+            "probe": (partial(decoder.sweep, probes[:1]), 1),
+            "backward of 4 rows": (partial(decoder.effects, direction), upper),
+            "gated forward of 4 rows, carrying 3": (partial(decoder.sweep, probes[:3], range(4), gates), 1),
         }
         times = {name: (seconds(call, model.device, 5), share) for name, (call, share) in passes.items()}
     size = profile.weight_bytes(model)
@@ -168,7 +169,7 @@ def end_to_end(name, sizes, tokens, device, backend, ceiling):
     model, inputs = random_model(name, sizes, device)
     config = crg.CRGConfig(preset="paper", backend=backend, decoder="fused")
     result = {"sweeps": sweeps(model, inputs, config, ceiling)}
-    methods, times = timing.methods(model, config), {}
+    methods, times = timing.runners(model, config), {}
     for method, count in (("stock", tokens // 2), ("reference", tokens // 4), ("ungated", tokens)):
         times[method] = [methods[method](inputs, count) for _ in range(3)][1:]
     meter, times["gated"] = Meter(device), []
@@ -178,7 +179,7 @@ def end_to_end(name, sizes, tokens, device, backend, ceiling):
                 methods["gated"](inputs, tokens)
             times["gated"].append([methods["gated"](inputs, tokens) for _ in range(2)][1])
     per_token = {method: 1e3 * median(run.per_token for run in runs) for method, runs in times.items()}
-    count = profile.count_sweeps(meter, model, config) / meter.counts["positions"]
+    count = profile.count_sweeps(meter, model, config) / meter.counts["tokens"]
     sweep = median(each["ms_per_whole_sweep"] for each in result["sweeps"].values())
     recorded = json.loads(replay.RECORDING.read_text())["model"]
     return result | {

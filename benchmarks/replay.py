@@ -17,7 +17,7 @@ _FIRST_TOKEN = 100  # The four tokens from here on stand for the likeliest three
 
 
 def _with_rule(rule):
-    return mock.patch("crg_kernels.hf.generate.Rule", rule)
+    return mock.patch("crg_kernels.decoding.call.Rule", rule)
 
 
 def replaying(answer, device):
@@ -26,17 +26,17 @@ def replaying(answer, device):
     proposed = torch.tensor([[0, -second, -third, -50] for second, third, _ in steps], device=device)
     emitted = torch.eye(4, device=device)[[rank for *_, rank in steps]]
 
-    def scores(table, step, logits):
-        result = torch.full_like(logits, -100)
-        result[:, _FIRST_TOKEN : _FIRST_TOKEN + 4] = table[step]
-        return result
-
     class Replay(Rule):
-        def propose(self, step, ids, logits):
-            return scores(proposed, step, logits)
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.is_greedy = False
 
-        def emit(self, step, ids, logits):
-            return logits, scores(emitted, step, logits)
+        def scores(self, contexts, logits, final):
+            table = emitted if final else proposed
+            scores = torch.full_like(logits, -100)
+            for row, context in zip(scores, contexts, strict=True):
+                row[_FIRST_TOKEN : _FIRST_TOKEN + 4] = table[len(context.answer)]
+            return scores
 
     return _with_rule(Replay)
 
@@ -47,9 +47,10 @@ def record():
     name, tops, answers = workload.MODELS["500M"], [], []
 
     class Recorder(Rule):
-        def propose(self, step, ids, logits):
-            scores = super().propose(step, ids, logits)
-            tops.append(scores[0].topk(3))
+        def scores(self, contexts, logits, final):
+            scores = super().scores(contexts, logits, final)
+            if not final:
+                tops.append(scores[0].topk(3))
             return scores
 
     model, processor = workload.load(name, torch.float32)

@@ -18,6 +18,7 @@ import crg_kernels as crg
 from benchmarks import workload
 from crg_kernels.meter import Meter
 from crg_kernels.profiling import machine, profile, timing
+from examples.own_method import LargestText
 
 PAPER = crg.CRGConfig(preset="paper")
 TOKENS = 128
@@ -35,9 +36,10 @@ def _prepared(size, dtype):
     model, processor = workload.load(workload.MODELS[size], dtype)
     workload.encode_images_once(model)
     model.generation_config.eos_token_id = None  # Every answer has the full length.
-    methods = timing.methods(model, PAPER) | {
-        "general": timing.gated_method(model, PAPER.replace(decoder="general")),
-        "default": timing.gated_method(model, crg.CRGConfig(), processor),
+    methods = timing.runners(model, PAPER) | {
+        "general": timing.gated_runner(model, PAPER.replace(decoder="general")),
+        "default": timing.gated_runner(model, crg.CRGConfig(), processor),
+        "own": timing.gated_runner(model, crg.CRGConfig(method=LargestText())),
     }
     return model, methods, functools.partial(workload.ask, processor, model=model)
 
@@ -116,6 +118,32 @@ def test_the_default(compare, photos, size, case):
         return race(methods, inputs, dict.fromkeys(("stock", "gated", "ungated"), TOKENS), **options)
 
     compare(one_round, {"bf16": 5, "sampled": 3, "tiles": 1}[case])
+
+
+@each_model
+def test_a_users_method(compare, photos, size):
+    _, methods, ask = prepared(size)
+    race(methods, ask(photos[:1]), {"own": 32, "gated": 32})
+    compare(lambda index: race(methods, ask([photos[index]]), {"own": TOKENS, "gated": TOKENS}), 7)
+
+
+@each_model
+@pytest.mark.parametrize("batch", [4, 8])
+def test_lookahead_in_a_batch(compare, photos, size, batch):
+    """Times and sweeps are for a step of the whole batch."""
+    model, methods, ask = prepared(size)
+    methods = methods | {"no lookahead": timing.gated_runner(model, PAPER.replace(lookahead=0))}
+
+    def one_round(index):
+        inputs = ask([photos[(index * batch + row) % len(photos)] for row in range(batch)])
+        figures = {}
+        for name in ("no lookahead", "gated"):  # This also warms them up.
+            with Meter(model.device).recording() as meter, workload.quick_prefill():
+                methods[name](inputs, TOKENS)
+            figures[f"{name} sweeps"] = profile.count_sweeps(meter, model, PAPER) / TOKENS
+        return figures | race(methods, inputs, {"no lookahead": TOKENS, "gated": TOKENS})
+
+    compare(one_round, 2)
 
 
 @each_model

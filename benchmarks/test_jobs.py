@@ -4,7 +4,6 @@ import time
 
 import pytest
 import torch
-from crg_kernels.jobs.method import Method, Request
 
 import crg_kernels as crg
 from benchmarks import workload
@@ -12,10 +11,11 @@ from crg_kernels.cli.jobs import BATCH_SIZE
 from crg_kernels.cli.session import Session
 from crg_kernels.inputs.images import load_image
 from crg_kernels.jobs.job import Job
+from crg_kernels.jobs.requests import Request
 from crg_kernels.models.prefill import Prefiller
 
 OBJECTS = ("person", "dog", "car", "dining table", "cup", "bench")
-METHODS = {"default": Method(crg.CRGConfig()), "paper": Method(crg.CRGConfig("paper"))}
+METHODS = {"default": crg.CRGConfig(), "paper": crg.CRGConfig("paper")}
 
 
 @pytest.fixture(scope="module", params=workload.MODELS)
@@ -47,8 +47,9 @@ def test_seconds_per_photo(compare, photos, chat, tmp_path, benchmark_name):
             chat.processor.batch_decode(chat.model.generate(**inputs, max_new_tokens=tokens, do_sample=False))
 
     def ours(name, some=requests):
-        batches = Job(Prefiller(chat), BATCH_SIZE).run(some, {name: METHODS[name]})
-        assert all("text" in record for batch in batches for record in batch)
+        records = []
+        Job(Prefiller(chat), BATCH_SIZE).run(some, {name: METHODS[name]}, records.extend)
+        assert all("text" in record for record in records)
 
     def one_round(_):
         figures = {"stock": seconds(stock) / stock_count}

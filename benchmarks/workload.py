@@ -2,19 +2,20 @@
 
 import contextlib
 import copy
-import functools
 from unittest import mock
 
 import skimage.data
 import torch
 from PIL import Image
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from crg_kernels.cli.session import find_device
 from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.images import load_image
+from crg_kernels.profiling.timing import Clock
 
 DEVICE = find_device(None)
 MODELS = {size: f"HuggingFaceTB/SmolVLM-{size}-Instruct" for size in ("256M", "500M")}
@@ -58,21 +59,28 @@ def encode_images_once(model):
     return model
 
 
+class _WideProducts(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function not in (F.linear, F.scaled_dot_product_attention) or args[0].shape[-2] == 1:
+            return function(*args, **kwargs or {})
+        dtype = args[0].dtype
+        wide = [x.float() if getattr(x, "dtype", None) == dtype else x for x in args]
+        return function(*wide, **kwargs or {}).to(dtype)
+
+
 @contextlib.contextmanager
 def quick_prefill():
     """Compute the next prefill's products in fp32, which is far quicker on a CPU without bf16 instructions.
 
-    The patch ends by itself at the first one-token product, so decoding never passes through it.
+    It ends when a clock sees the first token, so no timed token passes through it.
     """
-    with contextlib.ExitStack() as patches:
+    put = Clock.put
 
-        def widened(function, x, *args, **kwargs):
-            if x.shape[-2] == 1:
-                patches.close()
-                return function(x, *args, **kwargs)
-            wide = [y.float() if getattr(y, "dtype", None) == x.dtype else y for y in (x, *args)]
-            return function(*wide, **kwargs).to(x.dtype)
+    def put_and_end(clock, tokens):
+        if tokens.ndim == 1:
+            widening.close()
+        return put(clock, tokens)
 
-        for name in ("linear", "scaled_dot_product_attention"):
-            patches.enter_context(mock.patch.object(F, name, functools.partial(widened, getattr(F, name))))
+    with mock.patch.object(Clock, "put", put_and_end), contextlib.ExitStack() as widening:
+        widening.enter_context(_WideProducts())
         yield

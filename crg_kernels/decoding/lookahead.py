@@ -7,8 +7,8 @@ from crg_kernels.decoding.sequence import Draft, Sequence
 from crg_kernels.runtime.interface import Probe
 
 _DEPTH, _CANDIDATES = 8, 3
-_PENDING_ROWS = 64  # In a large batch, windows are shorter.
-_OBSERVED_ROWS = 32  # With nothing gated every draft holds, so a window can be long.
+_PENDING_ROWS = 32  # All sequences' windows share them.
+_WAITING_SHARE = 0.25  # A backward pass runs once this share of the sequences waits for one.
 _FREE_ROWS = {"cpu": 8, "cuda": 64}  # Up to here, a sweep's time is that of reading the weights.
 
 
@@ -27,8 +27,8 @@ class Lookahead(NamedTuple):
             depth = config.lookahead
         elif method.needs_gated_forward:
             depth = max(min(_DEPTH, _PENDING_ROWS // seats), 2)
-        else:
-            depth = max(_OBSERVED_ROWS // seats, 1)
+        else:  # With nothing gated every draft holds, so a window can be long.
+            depth = max(_PENDING_ROWS // seats, 1)
         if not depth:
             return cls()
         return cls(depth, _FREE_ROWS.get(device_type, _FREE_ROWS["cpu"]), method.margin, method.reach)
@@ -52,7 +52,7 @@ class Lookahead(NamedTuple):
         """Probes ride along with a gated forward, but a backward pass is a sweep of its own."""
         if not self.free_rows or not takes_backward:
             return waiting > 0
-        return 2 * waiting >= running
+        return waiting >= _WAITING_SHARE * running
 
     def carried(self, sequence: Sequence, running: int) -> list[Probe]:
         """The probes of the sequence's next position that ride along with a gated forward."""

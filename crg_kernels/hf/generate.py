@@ -1,7 +1,7 @@
 """A model's gated `generate`: transformers prepares the call, and our loop decodes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +15,12 @@ from crg_kernels.decoding.loop import open_loop
 from crg_kernels.decoding.plan import Plan
 from crg_kernels.decoding.transcript import Transcript
 from crg_kernels.errors import InputError, UnsupportedError
-from crg_kernels.hf.options import refuse_other_modes, with_stop_strings_as_criterion
+from crg_kernels.hf.options import GREEDY, refuse_other_modes, with_stop_strings_as_criterion
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.caches import CACHE_KEY, passed_cache, require_room
 from crg_kernels.models.history import recall_second_cache
 from crg_kernels.models.mrope import later_turn_positions
-from crg_kernels.models.prompt import PER_TOKEN, Prompt, prompt_of
+from crg_kernels.models.prompt import Prompt
 from crg_kernels.models.vocabulary import Vocabulary
 from crg_kernels.runtime import routing
 
@@ -52,7 +52,7 @@ def gated_generate(
     if kwargs.get("position_ids") is None:
         positions = later_turn_positions(anatomy, kwargs)
         kwargs |= {} if positions is None else {"position_ids": positions}
-    result = _prepare(model, generate or type(model).generate.__get__(model), kwargs, decoding.decode)
+    result = _hand_over(model, generate or type(model).generate.__get__(model), kwargs, decoding.decode)
     if not decoding.has_run:
         raise UnsupportedError(
             f"{anatomy.name} has a generate of its own, which ran without CRG. "
@@ -63,14 +63,7 @@ def gated_generate(
 
 def prepare_call(model: Any, ids: Tensor, options: dict[str, Any]) -> Call:
     """What `generate` makes of these options for a prompt, without decoding anything."""
-
-    def note(
-        model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **rest: Any
-    ) -> Call:
-        return Call(input_ids, logits_processor, stopping_criteria, rest["generation_config"])
-
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    return _prepare(model, GenerationMixin.generate.__get__(model), inputs | options, note)
+    return _prepared(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | options).call()
 
 
 def is_gated(kwargs: dict[str, Any]) -> bool:
@@ -78,7 +71,34 @@ def is_gated(kwargs: dict[str, Any]) -> bool:
     return isinstance(getattr(kwargs.get("custom_generate"), "__self__", None), _Decoding)
 
 
-def _prepare(model: Any, generate: Any, kwargs: dict[str, Any], loop: Callable[..., Any]) -> Any:
+class _Prepared:
+    """Takes the place of a decoding loop, to which `generate` passes its arguments by these names."""
+
+    def __init__(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> None:
+        self.ids, self.processors, self.criteria = input_ids, logits_processor, stopping_criteria
+        self.options, self.model_kwargs = generation_config, model_kwargs
+
+    def call(self, callers_processors: Collection[Any] = ()) -> Call:
+        return Call(self.ids, self.processors, self.criteria, self.options, callers_processors)
+
+    def prompt(self, anatomy: Anatomy, visual_mask: Tensor | None) -> Prompt:
+        mask_length = getattr(self.options, "_mask_length", None)  # `generate` drops a mask of ones.
+        return Prompt(anatomy, self.ids, self.model_kwargs, visual_mask, mask_length)
+
+
+def _prepared(model: Any, kwargs: dict[str, Any]) -> _Prepared:
+    return _hand_over(model, GenerationMixin.generate.__get__(model), kwargs, _Prepared)
+
+
+def _hand_over(model: Any, generate: Any, kwargs: dict[str, Any], loop: Callable[..., Any]) -> Any:
     """Have `generate` prepare a call that we can decode, and hand it to `loop`."""
     settings = {name: value for name, value in kwargs.items() if name not in _POSITIONAL}
     options, _ = model._prepare_generation_config(kwargs.get("generation_config"), **settings)
@@ -95,32 +115,25 @@ class _Decoding:
         self._keeps_routes = bool(kwargs.pop("output_routes", False))
         self.has_run = False
 
-    def decode(
-        self,
-        model: Any,
-        input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **model_kwargs: Any,
-    ) -> Any:
-        """transformers passes on only the arguments that its own loop takes, under these names."""
+    def decode(self, *args: Any, **kwargs: Any) -> Any:
         self.has_run = True
+        prepared = _Prepared(*args, **kwargs)
         if self._gating.ignores_processors:
-            logits_processor = LogitsProcessorList()
-        callers_processors = self._arguments.get("logits_processor") or ()
-        call = Call(input_ids, logits_processor, stopping_criteria, generation_config, callers_processors)
+            prepared.processors = LogitsProcessorList()
+        call = prepared.call(self._arguments.get("logits_processor") or ())
         if self._keeps_routes and not call.as_dict:
             raise InputError("output_routes=True needs return_dict_in_generate=True.")
-        mask_length = getattr(generation_config, "_mask_length", None)  # It drops a mask of ones.
-        prompt = Prompt(self._anatomy, input_ids, model_kwargs, self._visual_mask, mask_length)
+        prompt = prepared.prompt(self._anatomy, self._visual_mask)
         require_room(prompt.cache, prompt.length - 1 + call.limit)
-        keeps_cache = passed_cache(self._arguments) is not None or (
-            call.as_dict and generation_config.use_cache
+        second_prompt = None
+        if self._gating.config.method.overrides("second_prompt"):
+            second_prompt = self._second_prompt(prompt, prepared.options.num_return_sequences)
+        returns_cache = call.as_dict and prepared.options.use_cache
+        return self._run(
+            call, prompt, second_prompt, returns_cache or passed_cache(self._arguments) is not None
         )
-        return self._run(call, prompt, keeps_cache)
 
-    def _run(self, call: Call, prompt: Prompt, keeps_cache: bool) -> Any:
+    def _run(self, call: Call, prompt: Prompt, second_prompt: Prompt | None, keeps_cache: bool) -> Any:
         config, vocabulary, _ = self._gating
         rows = [(call, row) for row in range(len(call.ids))]
         plan = Plan(self._anatomy, config, vocabulary, len(rows), call.limit, self._keeps_routes)
@@ -128,7 +141,6 @@ class _Decoding:
             plan.go_in_lockstep(call.pad)
         elif keeps_cache or call.outputs_scores or call.outputs_logits:  # These cover the padding too.
             plan.padding = call.pad
-        second_prompt = self._second_prompt(prompt) if plan.second_needs else None
         with open_loop(plan, call.pad) as loop:
             sequences = loop.add(rows, prompt, second_prompt)
             transcript = Transcript(sequences, plan, self._arguments.get("streamer"))
@@ -146,17 +158,19 @@ class _Decoding:
             transcript.output(prompt.cache if keeps_cache else None) if call.as_dict else transcript.sequences
         )
 
-    def _second_prompt(self, prompt: Prompt) -> Prompt:
-        """It starts from the call's own arguments, as `generate` may already have encoded the images."""
+    def _second_prompt(self, prompt: Prompt, copies: int) -> Prompt:
+        """It starts from the call's own arguments, as `generate` may have encoded and repeated the images."""
         model = self._anatomy.model
-        given = {name: x for name, x in self._arguments.items() if isinstance(x, Tensor)}
-        ids = given.get("inputs", given.pop("input_ids", None))
-        given = {name: x for name, x in given.items() if name not in _POSITIONAL and "token_id" not in name}
-        copies = len(prompt.kinds) // len(given["inputs_embeds"] if ids is None else ids)
-        _, inputs = model._expand_inputs_for_generation(expand_size=copies, input_ids=ids, **given)
-        inputs |= {name: prompt.kwargs[name] for name in PER_TOKEN if prompt.kwargs.get(name) is not None}
-        inputs |= {"input_ids": prompt.ids, "attention_mask": (prompt.kinds != ops.PADDING).long()}
-        visual = prompt.kinds == ops.VISUAL
-        second = self._gating.config.method.second_prompt(inputs, visual)
-        cache = recall_second_cache(prompt.cache) if prompt.past else None
-        return prompt_of(self._anatomy, {**second, "visual_mask": visual, CACHE_KEY: cache})
+        read = inspect.signature(model.forward).parameters
+        inputs = {
+            name: x for name, x in self._arguments.items() if name in read and isinstance(x, Tensor | dict)
+        }
+        kinds = prompt.kinds[::copies]
+        inputs |= {"input_ids": prompt.ids[::copies], "attention_mask": (kinds != ops.PADDING).long()}
+        if (positions := prompt.kwargs.get("position_ids")) is not None:
+            inputs["position_ids"] = positions[..., ::copies, :]
+        second = self._gating.config.method.second_prompt(inputs, kinds == ops.VISUAL)
+        options = GREEDY | {"max_new_tokens": 1, "do_sample": copies > 1, "num_return_sequences": copies}
+        if prompt.past:
+            options[CACHE_KEY] = recall_second_cache(prompt.cache)
+        return _prepared(model, second | options).prompt(self._anatomy, prompt.kinds == ops.VISUAL)

@@ -26,6 +26,8 @@ class VCD(Method):
     seed: Count = 0
 
     def second_prompt(self, inputs: Mapping[str, Tensor], visual: Tensor) -> dict[str, Tensor]:
+        if inputs.keys() & {"image_hidden_states", "mm_encoder_outputs"}:
+            raise UnsupportedError("VCD noises an image's pixels. Pass pixel_values, and not its features.")
         noised = {name: x.clone(memory_format=torch.contiguous_format) for name, x in inputs.items()}
         if "inputs_embeds" in inputs:
             warnings.warn(
@@ -36,8 +38,6 @@ class VCD(Method):
             embeddings = noised["inputs_embeds"]
             for row, is_visual in zip(embeddings, visual[:, -embeddings.shape[1] :], strict=True):
                 row[is_visual] = self._noised(row[is_visual], scale=row[is_visual].square().mean().sqrt())
-        elif inputs.keys().isdisjoint(_PIXEL_INPUTS) and "image_hidden_states" in inputs:
-            raise UnsupportedError("VCD noises an image's pixels. Pass pixel_values, not its features.")
         for name, grid in _PIXEL_INPUTS.items():
             for image in _images(noised[name], inputs.get(grid)) if name in inputs else ():
                 if image.any():  # An image of zeros is a batch's padding.

@@ -87,3 +87,11 @@ def test_random_heads_take_the_papers_gate_values_and_their_logits_are_those_of_
     assert gates.min() >= 0.5
     with crg.gated(model, text=gates[:, 0]):
         assert checks.relative_error(model(**inputs).logits[:, -1], output.logits[0]) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])
+@pytest.mark.parametrize("method", ["vcd", "pai"], indirect=True)
+def test_each_of_several_return_sequences_has_its_second_prompt(method, family):
+    model, inputs = tiny.model(family), tiny.inputs(family, tiny.PADDED)
+    got = checks.gated(model, inputs, 3, do_sample=True, top_k=1, num_return_sequences=2)
+    checks.assert_same(got, checks.gated(model, inputs, 3), slice(0, 4, 2))
