@@ -15,6 +15,7 @@ lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 test-newest: .venv/with-dev .venv/lmms-eval
 	$(PYTEST)

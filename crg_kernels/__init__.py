@@ -23,7 +23,7 @@ from crg_kernels.hf.manual import gated
 from crg_kernels.hf.switch import config_of, custom_generate, disable, enable
 from crg_kernels.methods import PAI, VCD, Method, Position, RandomHeads, RouteContrast, RouteGating
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "PAI",
     "VCD",

@@ -50,14 +50,6 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-bool threaded() {
-#ifdef _OPENMP
-  return true;
-#else
-  return false;
-#endif
-}
-
 Program::Program(const std::string& instruction_set) {
   for (const auto& [name, table] : tables()) {
     if (name == instruction_set) table_ = table;

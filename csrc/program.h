@@ -11,8 +11,6 @@ namespace crg {
 // Those that this build has and this processor runs, fastest first.
 std::vector<std::string> instruction_sets();
 
-bool threaded();
-
 class Program {
  public:
   // Both throw std::invalid_argument for a name that they do not know.

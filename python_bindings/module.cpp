@@ -41,7 +41,6 @@ PYBIND11_MODULE(_C, module) {
       py::set_error(py::module_::import("crg_kernels.errors").attr("InputError"), error.what());
     }
   });
-  module.attr("threaded") = crg::threaded();
   module.def("instruction_sets", crg::instruction_sets);
   module.def("run", [](const std::string& instruction_set, int threads, const std::string& kernel,
                        const py::list& capsules, const py::tuple& scalars) {
