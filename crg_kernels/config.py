@@ -16,7 +16,7 @@ from crg_kernels.methods.settings import Count, validated
 from crg_kernels.ops import Backend
 
 PRESET_VERSION = 2
-_SPEED_SETTINGS = ("backend", "decoder", "lookahead")
+SPEED_SETTINGS = ("backend", "decoder", "lookahead")
 _METHOD_SETTINGS = {name for kind in BUILT_IN.values() for name in kind.setting_names()}
 _Lookahead = Annotated[
     Literal["auto"] | Annotated[Count, Field(le=64)],
@@ -43,7 +43,7 @@ class CRGConfig:
         if preset is not None:
             settings = _preset_settings(preset) | settings
             named = _within_preset(settings.pop("method"), named, preset)
-        for name in settings.keys() & _SPEED_SETTINGS:
+        for name in settings.keys() & SPEED_SETTINGS:
             object.__setattr__(self, name, validated(CRGConfig, name, settings.pop(name)))
         method = _selected_by(settings) if named is None else _as_method(named)
         object.__setattr__(self, "method", method.replace(**settings))
@@ -83,7 +83,7 @@ def _as_method(named: Any) -> Method:
 
 def _selected_by(settings: dict[str, Any]) -> Method:
     for unknown in settings.keys() - _METHOD_SETTINGS:
-        names = sorted([*_METHOD_SETTINGS, *_SPEED_SETTINGS, "method", "preset"])
+        names = sorted([*_METHOD_SETTINGS, *SPEED_SETTINGS, "method", "preset"])
         known = get_close_matches(unknown, names) or names
         raise InputError(f"There is no setting {unknown!r}. Did you mean {' or '.join(known)}?")
     for kind in BUILT_IN.values():
@@ -123,7 +123,7 @@ def _preset_settings(preset: object) -> dict[str, Any]:
         config = CRGConfig(**settings)
     except InputError as error:
         raise InputError(f"{preset}: {error}") from error
-    speed = {name: settings[name] for name in _SPEED_SETTINGS if name in settings}
+    speed = {name: settings[name] for name in SPEED_SETTINGS if name in settings}
     return {"method": config.method.name, **config.method.settings, **speed}
 
 
