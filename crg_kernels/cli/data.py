@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
+
+from crg_kernels.cli.options import option_in
 
 BenchmarkName = Annotated[
     Literal["pope", "chair", "mme", "amber", "mmhal"],
@@ -12,10 +14,7 @@ BenchmarkName = Annotated[
 ]
 Images = Annotated[Path, typer.Option(help="The folder of photos.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Use this many images, drawn by the seed.")]
-
-
-def _option(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Data")
+_option = option_in("Data")
 
 
 @dataclass

@@ -11,6 +11,7 @@ from crg_kernels.cli.data import BenchmarkName, Data, Images, Limit, Photos
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import BatchSize, FeatureFolder, Prompt, Session
 from crg_kernels.cli.terminal import AsJson, print_json, report_failures, show
+from crg_kernels.config import SPEED_SETTINGS
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation import estimator, tables, tuning
 from crg_kernels.evaluation.results import Report
@@ -18,7 +19,6 @@ from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.io.outputs import is_stream
 from crg_kernels.jobs.identity import model_settings
 from crg_kernels.jobs.resumable import BATCH_SIZE
-from crg_kernels.jobs.selection import SPEED_SETTINGS
 
 AGREEMENT_VERSION = 1
 Skip = Annotated[int, typer.Option(min=0, help="Leave out this many images first, such as those tuned on.")]

@@ -14,7 +14,14 @@ from transformers import TextStreamer
 
 from crg_kernels import jobs
 from crg_kernels.cli.options import with_options
-from crg_kernels.cli.session import BatchSize, CalibrationFile, FeatureFolder, Prompt, Session
+from crg_kernels.cli.session import (
+    BatchSize,
+    CalibrationFile,
+    FeatureFolder,
+    Prompt,
+    Session,
+    grounding_option,
+)
 from crg_kernels.cli.terminal import AsJson, console, print_json, report_failures
 from crg_kernels.config import CRGConfig
 from crg_kernels.errors import InputError
@@ -35,10 +42,6 @@ from crg_kernels.jobs.team import Team
 MARK = "»"
 
 
-def _flag(name: str, help: str, panel: str | None = None) -> Any:
-    return typer.Option(name, help=help, rich_help_panel=panel)
-
-
 @with_options(Session)
 def generate(
     session: Session,
@@ -47,16 +50,16 @@ def generate(
         typer.Argument(help="Photos, folders of them, or JSON Lines files of requests.", metavar="INPUT..."),
     ],
     prompt: Prompt = DEFAULT_PROMPT,
-    compare: Annotated[bool, _flag("--compare", "Show the stock answer beside each method's.")] = False,
-    together: Annotated[bool, _flag("--together", "Put all the images in one prompt.")] = False,
+    compare: Annotated[bool, typer.Option("--compare", help="Show the stock answer beside it.")] = False,
+    together: Annotated[bool, typer.Option("--together", help="Put all the images in one prompt.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
     output: Annotated[
         Path | None, typer.Option(help="Write JSON Lines here. Run it again to resume.", dir_okay=False)
     ] = None,
     batch_size: BatchSize = BATCH_SIZE,
     features: FeatureFolder = None,
-    mark: Annotated[bool, _flag("--mark-doubtful", "Put (?) after each doubtful word.", "Grounding")] = False,
-    drop: Annotated[bool, _flag("--drop-doubtful", "Leave out the sentences with one.", "Grounding")] = False,
+    mark: Annotated[bool, grounding_option("Put (?) after each doubtful word.", "--mark-doubtful")] = False,
+    drop: Annotated[bool, grounding_option("Leave out the sentences with one.", "--drop-doubtful")] = False,
     calibration: CalibrationFile = None,
     as_json: AsJson = False,
 ) -> None:

@@ -5,7 +5,14 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import typer
+
 Command = Callable[..., None]
+
+
+def option_in(panel: str) -> Callable[..., Any]:
+    """What makes the options of one panel of --help, from their help and any names."""
+    return lambda help, *names, **more: typer.Option(*names, help=help, rich_help_panel=panel, **more)
 
 
 def with_options(group: type) -> Callable[[Command], Command]:

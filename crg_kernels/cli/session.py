@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from crg_kernels.cli.options import option_in
 from crg_kernels.config import CRGConfig
 from crg_kernels.errors import InputError
 from crg_kernels.hf.loading import DEFAULT_MODEL, Checkpoint
@@ -19,23 +20,14 @@ BatchSize = Annotated[int, typer.Option(min=1, help="Requests decoded together."
 FeatureFolder = Annotated[
     Path | None, typer.Option(help="Keep image features in this folder, for later runs.", file_okay=False)
 ]
-CalibrationFile = Annotated[
-    Path | None, typer.Option(help="A file from crg calibrate.", rich_help_panel="Grounding")
-]
+_model, _setting, grounding_option = option_in("Model"), option_in("Method"), option_in("Grounding")
+CalibrationFile = Annotated[Path | None, grounding_option("A file from crg calibrate.")]
 _METHOD_HELP = (
     "contrast (the default), gating (the paper's), vcd, pai, none, module:Class or file.py:Class. "
     "Repeatable on eval and with --compare."
 )
 # The options that are not a setting of the same name.
 _NOT_SETTINGS = ("model", "device", "dtype", "one_tile", "method", "assignments", "conflicts", "word")
-
-
-def _model(help: str, *names: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Model")
-
-
-def _setting(help: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Method")
 
 
 @dataclass
@@ -51,21 +43,21 @@ class Session:
     one_tile: Annotated[
         bool, _model("Do not split the image into tiles (SmolVLM, Idefics3).", "--one-tile")
     ] = False
-    method: Annotated[list[str] | None, _setting(_METHOD_HELP, "NAME")] = None
+    method: Annotated[list[str] | None, _setting(_METHOD_HELP, metavar="NAME")] = None
     assignments: Annotated[
-        list[str] | None, _setting("Any setting of any method. Repeatable.", "NAME=VALUE", "--set")
+        list[str] | None, _setting("Any setting of any method. Repeatable.", "--set", metavar="NAME=VALUE")
     ] = None
     preset: Annotated[
-        str | None, _setting("Gate exactly as the paper does, or as crg tune found.", "paper|FILE")
+        str | None, _setting("Gate exactly as the paper does, or as crg tune found.", metavar="paper|FILE")
     ] = None
     contrast: Annotated[float | None, _setting("The strength of route contrast, the default method.")] = None
     evidence: Annotated[float | None, _setting("The nats that a word must owe to the image.")] = None
-    layers: Annotated[tuple[int, int] | None, _setting("0-based, both included.", "FIRST LAST")] = None
-    max_heads: Annotated[int | None, _setting("The most heads gated for each kind of conflict (k).")] = None
-    gamma: Annotated[float | None, _setting("The exponent of the gate schedule.")] = None
-    conflicts: Annotated[Literal["both", "a", "b"] | None, _setting("Which kinds of conflict to gate.")] = (
+    layers: Annotated[tuple[int, int] | None, _setting("0-based, both included.", metavar="FIRST LAST")] = (
         None
     )
+    max_heads: Annotated[int | None, _setting("The most heads gated for each kind of conflict (k).")] = None
+    gamma: Annotated[float | None, _setting("The exponent of the gate schedule.")] = None
+    conflicts: Annotated[Literal["both", "a", "b"] | None, _setting("Which conflicts to gate.")] = None
     scope: Annotated[Literal["range", "layer"] | None, _setting("What k counts over.")] = None
     objective: Annotated[
         Literal["token", "yes_no"] | None, _setting("What the first token's effects explain.")

@@ -3,12 +3,12 @@
 import json
 import reprlib
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from crg_kernels.config import CRGConfig
+from crg_kernels.config import SPEED_SETTINGS, CRGConfig
 from crg_kernels.errors import InputError
 from crg_kernels.methods import VCD, Method, RandomHeads, RouteContrast, RouteGating, Ungated
 from crg_kernels.methods.gating import HeadGating
@@ -25,7 +25,6 @@ PAPER_VARIANTS: dict[str, dict[str, Any]] = {
     "paper-content": {"trigger": "content"},
     "paper-objects": {},  # Its trigger is the benchmark's words for objects.
 }
-SPEED_SETTINGS = {"backend", "decoder", "lookahead"}
 _SELECTING_SETTINGS = {"preset", *RouteContrast.setting_names(), *RouteGating.setting_names()}
 
 
@@ -38,20 +37,23 @@ def select(
     """Each setting goes to every method that has it, and one that none has is an error."""
     labelled = choices.items() if isinstance(choices, Mapping) else [(None, choice) for choice in choices]
     configs: dict[str, CRGConfig] = {}
-    unused = set(settings) - SPEED_SETTINGS
     speed = {name: value for name, value in settings.items() if name in SPEED_SETTINGS}
+    unused = settings.keys() - speed.keys()
+    # Beside other methods, the settings choose only between route contrast and route gating.
+    is_alone = [choice for _, choice in labelled] in ([None], [BY_SETTINGS])
+    selecting = {name: x for name, x in settings.items() if is_alone or name in _SELECTING_SETTINGS}
     for label, choice in labelled:
-        if choice in (None, BY_SETTINGS) and len(labelled) == 1:
-            config = CRGConfig(**settings)
-            used = {name for name in settings if name == "preset" or _has(config.method, name)}
-        else:
-            config, used = _configured(choice, settings, seed, object_names)
+        config, has_preset = _resolved(choice, selecting)
+        method, fixed = config.method, _fixed_settings(choice, object_names)
+        if isinstance(choice, str | None) and isinstance(method, VCD | RandomHeads):
+            method = method.replace(seed=method.seed or seed)
+        own = {name: x for name, x in settings.items() if _has(method, name) and fixed.get(name, x) == x}
+        config = config.with_method(method.replace(**own | fixed)).replace(**speed)
+        unused -= {*own, "preset"} if has_preset else own.keys()
         is_label = isinstance(choice, str) and ":" not in choice
-        label = label or (str(choice) if is_label else config.method.name)
-        config = config.replace(**speed)
+        label = label or (str(choice) if is_label else method.name)
         if configs.setdefault(label, config) != config:
             raise InputError(f"Two different methods are called {label!r}. Give one of them another name.")
-        unused -= used
     if unused:
         raise InputError(f"The setting {min(unused)!r} does not apply to {' or '.join(configs)}.")
     return configs
@@ -62,46 +64,45 @@ def select_one(choice: Choice, settings: Mapping[str, Any]) -> CRGConfig:
     return config
 
 
-def _configured(
-    choice: Choice, settings: Mapping[str, Any], seed: int, object_names: Callable[[], list[str]] | None
-) -> tuple[CRGConfig, set[str]]:
-    """The choice with those of the settings that it has, and their names."""
-    name = choice.removesuffix(PLUS_VCD) if isinstance(choice, str) else None
-    fixed = dict(PAPER_VARIANTS.get(name or "", {}))
+def _resolved(choice: Choice, selecting: Mapping[str, Any]) -> tuple[CRGConfig, bool]:
+    """The config that a choice starts from, and whether the preset among the settings applies to it."""
+    if choice in (None, BY_SETTINGS):
+        return CRGConfig(**selecting), True
+    if isinstance(choice, str) and choice.endswith(PLUS_VCD):
+        config, has_preset = _resolved(choice.removesuffix(PLUS_VCD), selecting)
+        kind: Any = type(config.method)
+        return config.with_method(with_vcd(kind)(**config.method.settings)), has_preset
+    if isinstance(choice, str) and choice.lower().endswith(".json"):
+        return CRGConfig(preset=choice), False
+    config = choice if isinstance(choice, CRGConfig) else CRGConfig(method=_importable(choice))
+    preset = selecting.get("preset")
+    if preset and isinstance(config.method, type(CRGConfig(preset).method)):
+        return config.replace(preset=preset), True
+    return config, False
+
+
+def _importable(choice: Any) -> Any:
+    """What `CRGConfig` takes as a method. A user's module is found in the working folder too."""
+    if not isinstance(choice, str):
+        return choice
+    if ":" in choice:
+        folder = str(Path(choice.rpartition(":")[0]).resolve().parent)  # A file's own, for what it imports.
+        if folder not in sys.path:
+            sys.path.append(folder)
+    return RouteGating if choice in PAPER_VARIANTS else Ungated if choice == GREEDY else choice
+
+
+def _fixed_settings(choice: Choice, object_names: Callable[[], list[str]] | None) -> dict[str, Any]:
+    """Those that a variant of the paper's method stands for."""
+    name = choice.removesuffix(PLUS_VCD) if isinstance(choice, str) else ""
+    if name not in PAPER_VARIANTS:
+        return {}
+    fixed = PAPER_VARIANTS[name] | {"spare_yes_no": False}
     if name == "paper-objects":
         if object_names is None:
             raise InputError("paper-objects needs a benchmark's objects. Name the words with --word instead.")
         fixed["trigger"] = object_names()
-    used = set()
-    if choice is None or name == BY_SETTINGS:
-        used = settings.keys() & _SELECTING_SETTINGS
-        config = CRGConfig(**{setting: settings[setting] for setting in used})
-    else:
-        config = choice if isinstance(choice, CRGConfig) else _named(name or choice)
-        if settings.get("preset") and isinstance(config.method, type(CRGConfig(settings["preset"]).method)):
-            config, used = config.replace(preset=settings["preset"]), {"preset"}
-    method: Any = config.method
-    if name in PAPER_VARIANTS:
-        method = method.replace(spare_yes_no=False)
-    if name and name != choice:
-        method = with_vcd(type(method))(**method.settings)
-    if name and isinstance(method, VCD | RandomHeads):
-        method = method.replace(seed=seed)
-    own = {x: value for x, value in settings.items() if _has(method, x) and fixed.get(x, value) == value}
-    return config.with_method(method.replace(**own | fixed)), used | own.keys()
-
-
-def _named(name: Any) -> CRGConfig:
-    if not isinstance(name, str):
-        return CRGConfig(method=name)
-    if name.lower().endswith(".json"):
-        return CRGConfig(preset=name)
-    if ":" in name:  # A user's module, and whatever it imports from beside it.
-        folder = str(Path(name.rpartition(":")[0]).resolve().parent)
-        if folder not in sys.path:
-            sys.path.append(folder)
-    aliases = {GREEDY: Ungated.name} | dict.fromkeys(PAPER_VARIANTS, RouteGating.name)
-    return CRGConfig(method=aliases.get(name, name))
+    return fixed
 
 
 def _has(method: Method, setting: str) -> bool:
@@ -121,7 +122,8 @@ def random_heads_like(method: Any) -> RandomHeads:
 
 def description(method: Method) -> dict[str, Any]:
     """What `describe` says of it, as it reads back from JSON."""
-    return json.loads(json.dumps(describe(method), default=repr))
+    text = json.dumps(describe(method), default=lambda x: sorted(x) if isinstance(x, Set) else repr(x))
+    return json.loads(text)
 
 
 def title(label: str, method: Method) -> str:

@@ -77,12 +77,14 @@ def test_a_setting_goes_to_each_method_that_has_it():
     assert configs["paper-first"].method == crg.RouteGating(**gating, trigger="first")
     assert configs["vcd"].method == crg.VCD(alpha=2, seed=5)
     assert configs["paper+vcd"] == crg.CRGConfig(method="gating+vcd", seed=5, **settings)
+    assert select_one("crg+vcd", {"alpha": 2}) == crg.CRGConfig(method="contrast+vcd", alpha=2)
     assert {config.decoder for config in configs.values()} == {"general"}
 
 
 def test_a_presets_settings_go_to_the_papers_variants(tmp_path):
     preset = tmp_path / "mine.json"
     preset.write_text('{"format_version": 2, "settings": {"method": "gating", "gamma": 0.7}}')
+    assert select(["crg", str(preset)], {"preset": "paper"})[str(preset)].gamma == 0.7
     assert select_one("paper-a", {"preset": preset}).method == crg.RouteGating(gamma=0.7, conflict_b=None)
     assert select_one(f"{preset}+vcd", {"max_heads": 2}) == crg.CRGConfig(
         method="gating+vcd", gamma=0.7, max_heads=2
