@@ -91,8 +91,9 @@ def plug_in(tmp_path):
 def by_generate(plug_in, photo, **options):
     processor = AutoProcessor.from_pretrained(plug_in.model.name_or_path)
     inputs = processor(Image.open(photo), "USER: <image>the dog ASSISTANT:", return_tensors="pt")
-    torch.manual_seed(0)
-    ids = plug_in.model.generate(**inputs, **options)
+    with crg.enable(plug_in.model, processor):
+        torch.manual_seed(0)
+        ids = plug_in.model.generate(**inputs, **options)
     return processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
 
 

@@ -37,7 +37,8 @@ class Estimate(NamedTuple):
 
     def detectable(self, other: "Estimate", name: str) -> float:
         """The smallest true difference that these data would show as clear four times in five."""
-        spread = np.nanstd(self.replicates[name] - other.replicates[name])
+        with warnings.catch_warnings(action="ignore"):  # An undefined metric gives NaN, as it should.
+            spread = np.nanstd(self.replicates[name] - other.replicates[name])
         return float(_DETECTABLE_SPREADS * spread)
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 import crg_kernels
 from crg_kernels.hf.loading import Checkpoint
 from crg_kernels.inputs.chat import Chat
-from crg_kernels.models.vocabulary import answer_pieces, answer_tokens
+from crg_kernels.models.vocabulary import Vocabulary, answer_tokens
 from tests import checkpoint, tiny
 
 TOKENS = 6
@@ -114,7 +114,7 @@ def test_each_kind_of_template_gives_the_same_chat(name, on_tokenizer):
     expected = tokenizer.encode(f"USER: {image}{image}the dog ASSISTANT:")
     assert Chat(tiny.model(), processor).unexpanded(2, "the dog") == expected
     for given in (processor, owner):
-        assert tokenizer.convert_ids_to_tokens(answer_pieces(given)) == ["▁Yes", "▁No"]
+        assert tokenizer.convert_ids_to_tokens(Vocabulary(tiny.model(), given).yes_no()) == ["▁Yes", "▁No"]
 
 
 def test_an_answer_follows_the_question_if_the_template_takes_no_second_turn():

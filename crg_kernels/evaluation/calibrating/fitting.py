@@ -33,11 +33,9 @@ class Fit:
 
     def __init__(self, words: Columns) -> None:
         invented = words.get("invented", np.zeros(0, bool))
-        counts = (
-            [len(set(words["image"][rows])) for rows in (invented, words["thing"] & ~invented)]
-            if words
-            else [0, 0]
-        )
+        counts = [0, 0]
+        if words:
+            counts = [len(set(words["image"][rows])) for rows in (invented, words["thing"] & ~invented)]
         if min(counts) < _FEWEST:
             raise InputError(
                 f"{counts[0]} captions name an invented object and {counts[1]} a real one, and a calibration "
@@ -88,16 +86,13 @@ class Fit:
     def aurocs(self) -> dict[str, Any]:
         """For invented objects among first mentions."""
         words, things = self._words, self._words["thing"]
-        scores = {name: -words[name] for name in ("probability", "var", "grounding")} | {
-            "position": words["position"]
-        }
+        scores = {name: -words[name] for name in ("probability", "var", "grounding")}
+        scores["position"] = words["position"]
         scores |= {"doubt": logit(self._doubt.clip(1e-9, 1 - 1e-9)), "risk": self._risk}
         base = [np.log1p(words["position"]), np.log(words["probability"] + 1e-12)]
-        for name, more in {
-            _BASE: [],
-            **{f"{_BASE} + {x}": [scores[x]] for x in ("grounding", "doubt")},
-        }.items():
-            scores[name] = self._held_out(np.stack(base + more, 1))
+        scores[_BASE] = self._held_out(np.stack(base, 1))
+        for name in ("grounding", "doubt"):
+            scores[f"{_BASE} + {name}"] = self._held_out(np.stack([*base, scores[name]], 1))
         scores, invented = taken(scores, things), words["invented"][things]
 
         def metrics(rows: np.ndarray) -> dict[str, float]:
@@ -110,9 +105,8 @@ class Fit:
 
     def marks(self, caught: float) -> dict[str, Any]:
         """What the threshold marks, in percent."""
-        columns = {name: self._words[name] for name in ("thing", "invented")} | {
-            "marked": self._risk >= self.threshold(caught)
-        }
+        columns = {name: self._words[name] for name in ("thing", "invented")}
+        columns["marked"] = self._risk >= self.threshold(caught)
 
         def metrics(rows: np.ndarray) -> dict[str, float]:
             thing, invented, marked = taken(columns, rows).values()
