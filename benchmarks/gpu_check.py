@@ -28,7 +28,7 @@ from crg_kernels.models.prompt import prompt_of
 from crg_kernels.ops.graphs import CudaGraph
 from crg_kernels.profiling import machine, profile, timing
 from crg_kernels.runtime.engine import open_decoder
-from crg_kernels.runtime.interface import Needs, Probe
+from crg_kernels.runtime.interface import DecoderSpec, Probe
 
 FORMAT_VERSION = 1
 IMAGE = 7
@@ -140,9 +140,9 @@ def sweeps(model, inputs, config, ceiling):
     anatomy = Anatomy(model)
     layers = config.method.layers_in(anatomy)
     upper = anatomy.share_from(layers[0])
-    needs = Needs(layers, config.backend, "fused", steps=16, probes=4, pending=4)
+    spec = DecoderSpec(layers, config.backend, "fused", steps=16, probes=4, pending=4)
     prompt = prompt_of(anatomy, inputs)
-    with open_decoder(anatomy, needs) as decoder:
+    with open_decoder(anatomy, spec) as decoder:
         decoder.load(prompt)
         probes = [Probe(0, prompt.length - 1, token) for token in range(30, 34)]
         direction = decoder.sweep(probes).softmax(-1)

@@ -7,11 +7,11 @@ import torch
 
 import crg_kernels as crg
 from benchmarks import workload
-from crg_kernels.cli.jobs import BATCH_SIZE
-from crg_kernels.cli.session import Session
+from crg_kernels.hf.loading import Checkpoint
 from crg_kernels.inputs.images import load_image
 from crg_kernels.jobs.job import Job
 from crg_kernels.jobs.requests import Request
+from crg_kernels.jobs.resumable import BATCH_SIZE
 from crg_kernels.models.prefill import Prefiller
 
 OBJECTS = ("person", "dog", "car", "dining table", "cup", "bench")
@@ -20,7 +20,7 @@ METHODS = {"default": crg.CRGConfig(), "paper": crg.CRGConfig("paper")}
 
 @pytest.fixture(scope="module", params=workload.MODELS)
 def chat(request):
-    return Session(workload.MODELS[request.param], one_tile=True).chat
+    return Checkpoint(workload.MODELS[request.param]).load(one_tile=True)
 
 
 def seconds(work):

@@ -125,19 +125,19 @@ def route_contrast(logits: Tensor, blind: Tensor, ids: list[int], config: Any, t
 
     p, p_blind = logits.double().softmax(-1), blind.double().softmax(-1)
     best, pairs = int(p.argmax()), set(pairwise(ids))
-    rivals = (p >= 0.1 * p[best]).nonzero()[:, 0].tolist()
+    plausible = (p >= 0.1 * p[best]).nonzero()[:, 0].tolist()
     used = {piece(token).lstrip(" ").lower() for token in ids}
-    if len(rivals) == 1 or not opens_content(best) or piece(best)[1:] in used:
+    if len(plausible) == 1 or not opens_content(best) or piece(best)[1:] in used:
         return logits
 
     def loss(token: int) -> float:
         shortfall = config.evidence - float((p[token] / p_blind[token]).log())
         return config.contrast * max(shortfall, 0) if opens_content(token) else 0
 
-    losses = [max(loss(token), loss(best) if (ids[-1], token) in pairs else 0) for token in rivals]
-    changed = (p[rivals].log() - p.new_tensor(losses)).log_softmax(0) + p[rivals].sum().log()
+    losses = [max(loss(token), loss(best) if (ids[-1], token) in pairs else 0) for token in plausible]
+    changed = (p[plausible].log() - p.new_tensor(losses)).log_softmax(0) + p[plausible].sum().log()
     logits = logits.clone()
-    logits[rivals] += (changed - p[rivals].log()).to(logits)
+    logits[plausible] += (changed - p[plausible].log()).to(logits)
     return logits
 
 

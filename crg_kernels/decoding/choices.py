@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crg_kernels.decoding.rule import Context, Rule
 
-_RIVALS = 2
+_RUNNERS_UP = 2
 
 
 class Choice(NamedTuple):
@@ -21,7 +21,7 @@ class Choice(NamedTuple):
 
 class Proposal(NamedTuple):
     choice: Choice
-    rivals: dict[int, float]  # The tokens that come nearest, and how far each trails.
+    runners_up: dict[int, float]  # The tokens that come nearest, and how far each trails.
     likeliest: int  # By the logits themselves,
     lead: float  # and how far the second trails it.
 
@@ -30,7 +30,7 @@ def propose(rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor) 
     """For probes' logits [position, V]. Any number of calls leave no trace."""
     scores, deciding = _apply(rules, contexts, logits, final=False)
     best_score, best = deciding.max(-1, keepdim=True)
-    top_scores, top_tokens = deciding.topk(1 + _RIVALS)
+    top_scores, top_tokens = deciding.topk(1 + _RUNNERS_UP)
     top_logits, likeliest = (top_scores, top_tokens) if deciding is logits else logits.topk(2)
     columns = _read(
         token=best,
@@ -43,10 +43,10 @@ def propose(rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor) 
     proposals = []
     for row_scores, row in zip(scores, columns, strict=True):
         choice = Choice(int(row["token"][0]), row_scores, is_finite=not math.isnan(row["score"][0]))
-        rivals = dict(zip(map(int, row["top_tokens"]), row["gaps"], strict=True))
-        rivals.pop(choice.token, None)
+        runners_up = dict(zip(map(int, row["top_tokens"]), row["gaps"], strict=True))
+        runners_up.pop(choice.token, None)
         lead = row["top_logits"][0] - row["top_logits"][1]
-        proposals.append(Proposal(choice, rivals, int(row["likeliest"][0]), lead))
+        proposals.append(Proposal(choice, runners_up, int(row["likeliest"][0]), lead))
     return proposals
 
 

@@ -63,14 +63,14 @@ class Lookahead(NamedTuple):
             return [probe]
         last = sequence.drafts[-1]
         if self.free_rows // running > _CANDIDATES and last.acts:
-            near_rivals = [token for token, gap in last.rivals.items() if gap < self.reach]
-            tokens = [last.proposal, *near_rivals][:_CANDIDATES]
+            near = [token for token, gap in last.runners_up.items() if gap < self.reach]
+            tokens = [last.proposal, *near][:_CANDIDATES]
         else:  # Each row costs time, so it goes only to a token that is nearly sure.
             tokens = [last.proposal] if self._is_confident(last) else []
         return [probe._replace(token=token) for token in tokens if not _ends(last, token)]
 
     def _is_confident(self, draft: Draft) -> bool:
-        return not draft.acts or all(gap > self.margin for gap in draft.rivals.values())
+        return not draft.acts or all(gap > self.margin for gap in draft.runners_up.values())
 
 
 def _ends(draft: Draft, token: int) -> bool:

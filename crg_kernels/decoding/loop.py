@@ -80,8 +80,8 @@ class Loop:
         running = self.running()
         ready = [sequence for sequence in running if self._lookahead.can_probe(sequence)]
         waiting = len(running) - len(ready)
-        is_full = len(self._pending) + len(ready) > self.plan.needs.pending
-        if is_full or self._lookahead.should_check(waiting, len(running), self.plan.needs.effects):
+        is_full = len(self._pending) + len(ready) > self.plan.spec.pending
+        if is_full or self._lookahead.should_check(waiting, len(running), self.plan.spec.effects):
             self._check(running)
             return
         probes = [sequence.next_probe() for sequence in ready]
@@ -133,12 +133,12 @@ class Loop:
             is_question=sequence.call.is_question,
             sequence=sequence,
             choice=proposal.choice,
-            rivals=proposal.rivals,
+            runners_up=proposal.runners_up,
             final_logits=logits,
         )
         if sequence.end is None and proposal.choice.is_finite:
             draft.second_logits = second if sequence.has_image else None
-            draft.acts = self.plan.needs.gated_forward and sequence.has_image and self._method.acts(draft)
+            draft.acts = self.plan.spec.gated_forward and sequence.has_image and self._method.acts(draft)
             draft.is_pending = draft.acts or self.plan.keeps_routes
         sequence.drafts.append(draft)
         return draft
@@ -162,7 +162,7 @@ class Loop:
 
     def _measure(self) -> tuple[list[tuple[int, ...]], Measured | None]:
         """The pending drafts' objectives and the effects on those, if any are needed."""
-        if not (self.plan.needs.effects and self._pending):
+        if not (self.plan.spec.effects and self._pending):
             return [], None
         objectives: list[tuple[int, ...]] = list(map(self._method.objective_tokens, self._pending))
         return objectives, measure(self.decoder, self._pending_logits(), objectives)
@@ -274,11 +274,9 @@ class Loop:
 def open_loop(plan: Plan, pad: int | None = None) -> Iterator[Loop]:
     """`pad` is the call's padding token, in case the decoder has to go in lockstep."""
     with ExitStack() as stack:
-        decoder = stack.enter_context(open_decoder(plan.anatomy, plan.needs))
-        second_needs = plan.second_needs
-        second_decoder = (
-            stack.enter_context(open_decoder(plan.anatomy, second_needs)) if second_needs else None
-        )
+        decoder = stack.enter_context(open_decoder(plan.anatomy, plan.spec))
+        second_spec = plan.second_spec
+        second_decoder = stack.enter_context(open_decoder(plan.anatomy, second_spec)) if second_spec else None
         if decoder.lockstep:
             plan.go_in_lockstep(pad)
         yield Loop(plan, decoder, second_decoder)

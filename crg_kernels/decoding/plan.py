@@ -4,7 +4,7 @@ from crg_kernels.config import CRGConfig
 from crg_kernels.decoding.lookahead import Lookahead
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.vocabulary import Vocabulary
-from crg_kernels.runtime.interface import Needs
+from crg_kernels.runtime.interface import DecoderSpec
 
 
 class Plan:
@@ -36,7 +36,7 @@ class Plan:
 
         gated_forward = self.method.needs_gated_forward
         hooked_layers = self.gated_layers if self.method.overrides("attend") else ()
-        self.needs = Needs(
+        self.spec = DecoderSpec(
             layers,
             config.backend,
             config.decoder,
@@ -50,11 +50,11 @@ class Plan:
         )
 
     @property
-    def second_needs(self) -> Needs | None:
-        """Those of the method's second prompt, which is decoded plainly."""
+    def second_spec(self) -> DecoderSpec | None:
+        """That of the method's second prompt, which is decoded plainly."""
         if not self.method.overrides("second_prompt"):
             return None
-        return self.needs._replace(effects=False, gated_forward=False, pending=1, attention_hooks=None)
+        return self.spec._replace(effects=False, gated_forward=False, pending=1, attention_hooks=None)
 
     def go_in_lockstep(self, pad: int | None) -> None:
         self.lockstep, self.lookahead, self.padding = True, Lookahead(), pad or 0

@@ -41,7 +41,7 @@ class Draft(Position):
     sequence: "Sequence"
     choice: Choice  # The proposal at first, and the emitted token once the method has had its say.
     final_logits: Tensor  # Those that the choice was made from.
-    rivals: dict[int, float]  # The tokens that come nearest to the proposal, and how far each trails it.
+    runners_up: dict[int, float]  # The tokens that come nearest to the proposal, and how far each trails it.
     second_logits: Tensor | None = None  # Those after the method's second prompt.
     acts: bool = False
     is_pending: bool = False  # Whether it waits for a backward pass or a gated forward.

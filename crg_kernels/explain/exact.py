@@ -17,7 +17,7 @@ from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.prompt import prompt_of
 from crg_kernels.models.vocabulary import Vocabulary
 from crg_kernels.runtime.engine import open_decoder
-from crg_kernels.runtime.interface import Needs, probe_prompt
+from crg_kernels.runtime.interface import DecoderSpec, probe_prompt
 
 
 def exact_effects(
@@ -46,8 +46,10 @@ def exact_effects(
     prompt = prompt_of(anatomy, inputs)
     batch = len(prompt.kinds)
     at_once = max(ROWS // batch, 1)  # Routes that are switched off in one sweep, each for the whole batch.
-    needs = Needs(layers, config.backend, config.decoder, seats=batch, probes=batch, pending=at_once * batch)
-    with open_decoder(anatomy, needs) as decoder:
+    spec = DecoderSpec(
+        layers, config.backend, config.decoder, seats=batch, probes=batch, pending=at_once * batch
+    )
+    with open_decoder(anatomy, spec) as decoder:
         logits = probe_prompt(decoder, prompt)
         token = logits.argmax(-1)
         ungated = _objective(logits, token, yes_no)

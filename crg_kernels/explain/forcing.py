@@ -14,7 +14,7 @@ from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.prompt import prompt_of, with_positions, with_text
 from crg_kernels.ops.contract import visual_sources
 from crg_kernels.runtime.engine import open_decoder
-from crg_kernels.runtime.interface import Decoder, Needs, Probe
+from crg_kernels.runtime.interface import Decoder, DecoderSpec, Probe
 
 ROWS = 64  # In one sweep.
 _CANDIDATES = 5
@@ -53,9 +53,9 @@ def force(
         raise InputError("The answer is empty.")
     scored = slice(-len(anatomy.scored_layers), None)
     visual_keys = int(anatomy.is_visual(ids).sum())
-    needs = Needs(layers or anatomy.scored_layers, config.backend, config.decoder, pending=ROWS)
+    spec = DecoderSpec(layers or anatomy.scored_layers, config.backend, config.decoder, pending=ROWS)
     parts = []
-    with open_decoder(anatomy, needs) as decoder:
+    with open_decoder(anatomy, spec) as decoder:
         for steps, logits in _sweeps(decoder, anatomy, inputs, answer, positions or range(len(answer))):
             tokens = [answer[step] for step in steps]
             measured = measure(decoder, logits, [(token,) for token in tokens])

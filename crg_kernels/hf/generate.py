@@ -162,7 +162,7 @@ class _Decoding:
         """It starts from the call's own arguments, as `generate` may have encoded and repeated the images."""
         model = self._anatomy.model
         read = inspect.signature(model.forward).parameters
-        inputs = {
+        inputs: dict[str, Any] = {
             name: x for name, x in self._arguments.items() if name in read and isinstance(x, Tensor | dict)
         }
         kinds = prompt.kinds[::copies]

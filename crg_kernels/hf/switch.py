@@ -47,9 +47,9 @@ def enable(model: Any, processor: Any = None, config: CRGConfig | None = None, *
     anatomy = Anatomy(model)
     model = anatomy.model
     vocabulary = Vocabulary(model, processor)
-    needs = Plan(anatomy, config, vocabulary).needs
+    spec = Plan(anatomy, config, vocabulary).spec
     config.method.prepare(vocabulary)
-    engine.engine_of(model).choose(anatomy, needs)
+    engine.engine_of(model).choose(anatomy, spec)
     before = vars(model).get(_ATTRIBUTE)
     _install(model, Gating(config, vocabulary))
     return Enabled(model, config, before)

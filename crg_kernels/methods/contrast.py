@@ -45,10 +45,10 @@ class RouteContrast(Method):
 
     def acts(self, position: Position) -> bool:
         vocabulary, token = position.vocabulary, position.likeliest
-        has_plausible_rival = position.lead <= -math.log(PLAUSIBLE)
+        has_plausible_runner_up = position.lead <= -math.log(PLAUSIBLE)
         return (
             position.step < _HORIZON
-            and has_plausible_rival
+            and has_plausible_runner_up
             and vocabulary.opens_content(token)
             and is_new_content_word(vocabulary.word(token), position.state)
         )

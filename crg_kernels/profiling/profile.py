@@ -70,7 +70,7 @@ def profile(
             methods["gated"](inputs, max_new_tokens)
     positions, sweeps = table["gated"]["tokens"], count_sweeps(meter, model, config)
     engine, anatomy = engine_of(model), Anatomy(model)
-    fused = engine.choose(anatomy, Plan(anatomy, config, Vocabulary(model, processor)).needs) is not None
+    fused = engine.choose(anatomy, Plan(anatomy, config, Vocabulary(model, processor)).spec) is not None
     return {
         "format_version": FORMAT_VERSION,
         "model": model.name_or_path,

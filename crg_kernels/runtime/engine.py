@@ -17,7 +17,7 @@ from crg_kernels.runtime import routing, selfcheck
 from crg_kernels.runtime.fused import FusedDecoder, NotFusable, Pool, Stack
 from crg_kernels.runtime.fused.provenance import is_stock
 from crg_kernels.runtime.general import GeneralDecoder
-from crg_kernels.runtime.interface import Decoder, Needs
+from crg_kernels.runtime.interface import Decoder, DecoderSpec
 
 
 class Engine:
@@ -32,27 +32,27 @@ class Engine:
         self._warned: set[str] = set()
         self.reason = ""  # Why the latest request could not use the fused decoder.
 
-    def choose(self, anatomy: Anatomy, needs: Needs) -> Pool | None:
+    def choose(self, anatomy: Anatomy, spec: DecoderSpec) -> Pool | None:
         """The fused decoder's workspaces, or None if the general decoder is to run. Raises if neither can."""
         anatomy.require_no_checkpointing()
         anatomy.require_unsharded()
         with self._lock:
             self._warn_of_custom_attention(anatomy)
             try:
-                if needs.decoder == "general":
+                if spec.decoder == "general":
                     raise NotFusable("decoder='general' was asked for")
-                if needs.attention_hooks:
+                if spec.attention_hooks:
                     raise NotFusable("the method replaces the attention")
-                return self._pool(anatomy, needs.backend)
+                return self._pool(anatomy, spec.backend)
             except NotFusable as error:
                 self.reason = str(error)
-            if needs.decoder == "fused":
+            if spec.decoder == "fused":
                 raise UnsupportedError(f"The fused decoder cannot run: {self.reason}. Use decoder='auto'.")
             if anatomy.model.device.type != "meta":
-                ops.kernels(needs.backend, anatomy.model.device, anatomy.model.dtype)
+                ops.kernels(spec.backend, anatomy.model.device, anatomy.model.dtype)
             if self.transform is None:
-                self.transform = selfcheck.head_transform(anatomy, needs.backend)
-            if needs.decoder == "auto":
+                self.transform = selfcheck.head_transform(anatomy, spec.backend)
+            if spec.decoder == "auto":
                 self._warn_once(
                     f"{anatomy.name} runs on the slower general decoder, because the fused one cannot run: "
                     f"{self.reason}. Pass decoder='general' to choose it without this warning."
@@ -111,18 +111,18 @@ def engine_of(model: nn.Module) -> Engine:
 
 
 @contextmanager
-def open_decoder(anatomy: Anatomy, needs: Needs) -> Iterator[Decoder]:
+def open_decoder(anatomy: Anatomy, spec: DecoderSpec) -> Iterator[Decoder]:
     """The fastest decoder that is right for the model as it now is, with all of its seats empty."""
     engine = engine_of(anatomy.model)
-    pool = engine.choose(anatomy, needs)
+    pool = engine.choose(anatomy, spec)
     # The handler keeps a prefill from counting as a run with no gates.
     with torch.no_grad(), routing.swapped(anatomy), routing.handling(anatomy, routing.Handler()):
         if pool is None:
             assert engine.transform is not None
-            yield GeneralDecoder(anatomy, needs, engine.transform)
+            yield GeneralDecoder(anatomy, spec, engine.transform)
         else:
-            with pool.borrow(needs) as workspace:
-                yield FusedDecoder(workspace, needs)
+            with pool.borrow(spec) as workspace:
+                yield FusedDecoder(workspace, spec)
 
 
 def release(model: nn.Module) -> None:

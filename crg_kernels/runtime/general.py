@@ -17,7 +17,7 @@ from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops.contract import wide_dtype
 from crg_kernels.runtime import routing
-from crg_kernels.runtime.interface import Needs, Probe
+from crg_kernels.runtime.interface import DecoderSpec, Probe
 
 
 class GeneralDecoder(routing.Handler):
@@ -28,11 +28,11 @@ class GeneralDecoder(routing.Handler):
 
     attends = lockstep = True
 
-    def __init__(self, anatomy: Anatomy, needs: Needs, transform: Callable[[Tensor], Tensor]) -> None:
-        self._anatomy, self._needs, self._transform = anatomy, needs, transform
-        has_gates = needs.effects or needs.gated_forward
-        self._replayed = set(anatomy.layers[needs.layers[0] :]) if has_gates else set()
-        self._gated = [anatomy.attention[index] for index in needs.layers]
+    def __init__(self, anatomy: Anatomy, spec: DecoderSpec, transform: Callable[[Tensor], Tensor]) -> None:
+        self._anatomy, self._spec, self._transform = anatomy, spec, transform
+        has_gates = spec.effects or spec.gated_forward
+        self._replayed = set(anatomy.layers[spec.layers[0] :]) if has_gates else set()
+        self._gated = [anatomy.attention[index] for index in spec.layers]
         weights = [*anatomy.decoder.parameters(), *anatomy.decoder.buffers(), *anatomy.head.parameters()]
         self._inference_weights = any(weight.is_inference() for weight in weights)
         self._offloaded = any(weight.is_meta for weight in weights)
@@ -80,8 +80,8 @@ class GeneralDecoder(routing.Handler):
         anatomy, prompt = self._anatomy, self._prompt
         self._commit()
         self._gates = {}
-        with self._recording_gradients() if self._needs.effects else nullcontext():
-            if self._needs.effects:
+        with self._recording_gradients() if self._spec.effects else nullcontext():
+            if self._spec.effects:
                 shape = (len(probes), len(self._gated), anatomy.heads, 2)
                 self._unit_gates = prompt.kinds.new_ones(shape, dtype=wide_dtype(anatomy.model.dtype))
                 self._gates = dict(zip(self._gated, self._unit_gates.requires_grad_().unbind(1), strict=True))
@@ -143,7 +143,7 @@ class GeneralDecoder(routing.Handler):
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if module in self._replayed and module not in self._calls:
             self._calls[module] = args, kwargs
-            if self._needs.effects:  # The graph starts here, whether or not the weights are frozen.
+            if self._spec.effects:  # The graph starts here, whether or not the weights are frozen.
                 torch.set_grad_enabled(True)
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
@@ -155,8 +155,8 @@ class GeneralDecoder(routing.Handler):
         kinds, _ = self._visible[id(mask), count]
         gates = self._gates.get(module)
         inputs = routing.one_query((q, k, v), (_ordinary(keys), _ordinary(values)), kinds, gates, options)
-        hook = (self._needs.attention_hooks or {}).get(module.layer_idx)
-        output = hook(inputs) if hook else ops.gated_attention(inputs, self._needs.backend)
+        hook = (self._spec.attention_hooks or {}).get(module.layer_idx)
+        output = hook(inputs) if hook else ops.gated_attention(inputs, self._spec.backend)
         if gates is not None and gates.requires_grad:
             self._attended.append((inputs, output))
         return output

@@ -14,7 +14,7 @@ from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops import Attention, Backend
 
 
-class Needs(NamedTuple):
+class DecoderSpec(NamedTuple):
     """What a decoder is opened for."""
 
     layers: tuple[int, ...]  # Where effects are measured and gates act.

@@ -14,7 +14,7 @@ from crg_kernels.models.prompt import Prompt
 from crg_kernels.runtime import routing
 from crg_kernels.runtime.fused import FusedDecoder, Pool
 from crg_kernels.runtime.general import GeneralDecoder
-from crg_kernels.runtime.interface import Needs, probe_prompt
+from crg_kernels.runtime.interface import DecoderSpec, probe_prompt
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -22,13 +22,13 @@ Transform = Callable[[Tensor], Tensor]
 def fused_fault(anatomy: Anatomy, pool: Pool) -> str | None:
     """What the fused decoder gets wrong, if anything: the logits, or autograd's effects."""
     top_two = tuple(anatomy.attention)[-2:]  # Between them, their effects take every backward kernel.
-    needs = Needs(top_two, backend="torch")
-    with _trial(anatomy) as (prompt, expected), pool.borrow(needs) as workspace:
-        fused = FusedDecoder(workspace, needs)
+    spec = DecoderSpec(top_two, backend="torch")
+    with _trial(anatomy) as (prompt, expected), pool.borrow(spec) as workspace:
+        fused = FusedDecoder(workspace, spec)
         logits = probe_prompt(fused, prompt())
         if not _distance(logits, expected) <= _tolerance(anatomy):
             return "it does not reproduce the model's logits"
-        general = GeneralDecoder(anatomy, needs, lambda logits: logits)
+        general = GeneralDecoder(anatomy, spec, lambda logits: logits)
         probe_prompt(general, prompt())
         direction = torch.arange(logits.shape[1]).to(logits).cos()[None]
         effects, by_autograd = fused.effects(direction), general.effects(direction)
@@ -41,7 +41,7 @@ def head_transform(anatomy: Anatomy, backend: ops.Backend) -> Transform:
     """What follows the head, such that the general decoder gives the model's logits under unit gates."""
     try:
         with _trial(anatomy) as (prompt, expected):
-            decoder = GeneralDecoder(anatomy, Needs(tuple(anatomy.attention), backend), lambda x: x)
+            decoder = GeneralDecoder(anatomy, DecoderSpec(tuple(anatomy.attention), backend), lambda x: x)
             probed = probe_prompt(decoder, prompt())
             effects = decoder.effects(torch.ones_like(probed))
             raw = decoder.replay(torch.ones_like(effects))

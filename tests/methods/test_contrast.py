@@ -17,7 +17,7 @@ DEFAULT = crg.CRGConfig()
 
 def sharp(name="llava"):
     model = tiny.model(name)
-    model.lm_head.weight *= 2  # Some tokens have no plausible rival.
+    model.lm_head.weight *= 2  # Some tokens have no plausible runner-up.
     return model
 
 

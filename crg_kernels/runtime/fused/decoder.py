@@ -11,7 +11,7 @@ from crg_kernels.models import caches
 from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops import Attention
 from crg_kernels.runtime.fused.workspace import Workspace
-from crg_kernels.runtime.interface import Needs, Probe
+from crg_kernels.runtime.interface import DecoderSpec, Probe
 
 _HEADROOM = 256  # The cache grows by this much, so a generous max_new_tokens costs no memory.
 
@@ -19,9 +19,9 @@ _HEADROOM = 256  # The cache grows by this much, so a generous max_new_tokens co
 class FusedDecoder:
     lockstep = False
 
-    def __init__(self, workspace: Workspace, needs: Needs) -> None:
-        self._space, self._stack, self._needs = workspace, workspace.stack, needs
-        self._layers = slice(needs.layers[0], needs.layers[-1] + 1)
+    def __init__(self, workspace: Workspace, spec: DecoderSpec) -> None:
+        self._space, self._stack, self._spec = workspace, workspace.stack, spec
+        self._layers = slice(spec.layers[0], spec.layers[-1] + 1)
         self._last_embeddings: dict[int, Tensor] = {}  # By seat, that of its prompt's last token.
         self._position_offsets: dict[int, Tensor] = {}  # By seat, its position ids less its cache positions.
         self._probes: Sequence[Probe] = ()  # Those of the latest sweep.
@@ -30,7 +30,7 @@ class FusedDecoder:
     def load(self, prompt: Prompt, first_seat: int = 0) -> None:
         space, seats = self._space, range(first_seat, first_seat + len(prompt.kinds))
         self._device = prompt.ids.device  # As in `generate`, logits go where the ids are.
-        self._reserve(prompt.length + min(self._needs.steps, _HEADROOM))
+        self._reserve(prompt.length + min(self._spec.steps, _HEADROOM))
         space.kinds[seats.start : seats.stop] = prompt.kinds_up_to(space.capacity)
         last_positions = self._prefill(prompt, space.cache[:, :, seats.start : seats.stop])
         offsets = last_positions.to(self._stack.device) - (prompt.length - 1)
@@ -98,12 +98,12 @@ class FusedDecoder:
                     hidden[0, row] = self._last_embeddings[probe.seat]
             space.gates[self._layers, : len(probes)].fill_(1)
             space.run_lower_layers(len(probes))
-        start = space.first if probes else self._needs.layers[skip]
+        start = space.first if probes else self._spec.layers[skip]
         if gates is not None:  # These rows join the sweep at the first layer that has gates.
             joining = slice(len(probes), len(rows))
             hidden[start, joining] = space.saved.hidden[start - space.first, _index(regated)]
             space.gates[self._layers, joining] = gates.transpose(0, 1)
-        space.run_upper_layers(len(rows), start, splits=self._needs.effects and bool(probes))
+        space.run_upper_layers(len(rows), start, splits=self._spec.effects and bool(probes))
         return space.logits[: len(rows)].to(self._device, space.angles.dtype, copy=True)
 
     def _place(self, rows: Sequence[Probe]) -> Tensor:
@@ -129,7 +129,7 @@ class FusedDecoder:
         if not pending:
             return
         source, target = _index(pending), slice(len(self._pending), len(self._pending) + len(pending))
-        if self._needs.effects:
+        if self._spec.effects:
             saved.activations[:, target] = live.activations[space.first :, source]
             saved.softmax[:, target] = live.softmax[space.first :, source]
         else:
@@ -146,7 +146,7 @@ class FusedDecoder:
         return effects.to(self._device, copy=True, memory_format=torch.contiguous_format)
 
     def attention(self) -> Iterator[tuple[Attention, Tensor]]:
-        for index in self._needs.layers:
+        for index in self._spec.layers:
             yield self._space.saved_attention(index, len(self._pending))
 
     def clear_pending(self) -> None:

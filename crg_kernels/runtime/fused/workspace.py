@@ -16,7 +16,7 @@ from crg_kernels import meter
 from crg_kernels.ops import TEXT, Kernels
 from crg_kernels.runtime.fused.passes import Passes, Sizes
 from crg_kernels.runtime.fused.stack import Stack
-from crg_kernels.runtime.interface import Needs
+from crg_kernels.runtime.interface import DecoderSpec
 
 # Capturing a CUDA graph is slow and spare rows are free, so there row counts are padded.
 PADDING_DEVICES = ("cuda",)
@@ -99,10 +99,10 @@ class Pool:
         self._lock = threading.RLock()
 
     @contextmanager
-    def borrow(self, needs: Needs) -> Iterator[Workspace]:
-        rows = _padded(needs.probes + needs.pending, self.stack.device)
-        pending = _padded(needs.pending, self.stack.device)
-        sizes = Sizes(needs.seats, needs.layers, rows, pending, needs.effects)
+    def borrow(self, spec: DecoderSpec) -> Iterator[Workspace]:
+        rows = _padded(spec.probes + spec.pending, self.stack.device)
+        pending = _padded(spec.pending, self.stack.device)
+        sizes = Sizes(spec.seats, spec.layers, rows, pending, spec.effects)
         workspace = self._take(sizes) or Workspace(self.stack, self.kernels, sizes)
         yield workspace  # After an error it is dropped, in whatever state it is.
         if self.stack.device.type == "cuda":  # The next request may run on another stream.
@@ -131,7 +131,7 @@ def _padded(rows: int, device: torch.device) -> int:
 
 
 def _capture_timing_effects(
-    kernels: Kernels, region: Region, device: torch.device, beside: object
+    kernels: Kernels, region: Region, device: torch.device, earlier: object
 ) -> Callable[[], None]:
     """Capture a region in pieces, so that a profile can time the kernel that yields the effects."""
     calls: list[methodcaller] = []
@@ -150,7 +150,7 @@ def _capture_timing_effects(
     pieces = []
     for phase, group in groupby(zip(phases, calls, strict=True), itemgetter(0)):
         piece = partial(replay, [call for _, call in group])
-        pieces.append((phase, kernels.capture(piece, device, beside)))
+        pieces.append((phase, kernels.capture(piece, device, earlier)))
 
     def run() -> None:
         for name, piece in pieces:
