@@ -131,7 +131,7 @@ def _padded(rows: int, device: torch.device) -> int:
 
 
 def _capture_timing_effects(
-    kernels: Kernels, region: Region, device: torch.device, earlier: object
+    kernels: Kernels, region: Region, device: torch.device, shares_memory_with: object
 ) -> Callable[[], None]:
     """Capture a region in pieces, so that a profile can time the kernel that yields the effects."""
     calls: list[methodcaller] = []
@@ -150,7 +150,7 @@ def _capture_timing_effects(
     pieces = []
     for phase, group in groupby(zip(phases, calls, strict=True), itemgetter(0)):
         piece = partial(replay, [call for _, call in group])
-        pieces.append((phase, kernels.capture(piece, device, earlier)))
+        pieces.append((phase, kernels.capture(piece, device, shares_memory_with)))
 
     def run() -> None:
         for name, piece in pieces:
