@@ -31,7 +31,7 @@ def replaying(answer, device):
             super().__init__(*args, **kwargs)
             self.is_greedy = False
 
-        def scores(self, contexts, logits, final):
+        def unwarped(self, contexts, logits, final):
             table = emitted if final else proposed
             scores = torch.full_like(logits, -100)
             for row, context in zip(scores, contexts, strict=True):
@@ -47,8 +47,8 @@ def record():
     name, tops, answers = workload.MODELS["500M"], [], []
 
     class Recorder(Rule):
-        def scores(self, contexts, logits, final):
-            scores = super().scores(contexts, logits, final)
+        def unwarped(self, contexts, logits, final):
+            scores = super().unwarped(contexts, logits, final)
             if not final:
                 tops.append(scores[0].topk(3))
             return scores

@@ -1,14 +1,14 @@
 """Choosing tokens for many positions at once, with one read from the device."""
 
-import math
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from crg_kernels.decoding.rule import Context, Rule
+from crg_kernels.decoding.rule import Context, Decision, Rule
 
 _RUNNERS_UP = 2
 
@@ -28,49 +28,50 @@ class Proposal(NamedTuple):
 
 def propose(rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor) -> list[Proposal]:
     """For probes' logits [position, V]. Any number of calls leave no trace."""
-    scores, deciding = _apply(rules, contexts, logits, final=False)
-    best_score, best = deciding.max(-1, keepdim=True)
-    top_scores, top_tokens = deciding.topk(1 + _RUNNERS_UP)
-    top_logits, likeliest = (top_scores, top_tokens) if deciding is logits else logits.topk(2)
-    columns = _read(
-        token=best,
-        score=best_score,
-        top_tokens=top_tokens,
-        gaps=best_score - top_scores,
+    decision = _decide(rules, contexts, logits, final=False)
+    assert decision.gaps is not None
+    gaps, nearest = decision.gaps.topk(1 + _RUNNERS_UP, largest=False)
+    if all(rule.is_greedy for rule in rules):
+        likeliest, leads = decision.tokens, gaps[:, 1:2]
+    else:
+        top_logits, top_tokens = logits.topk(2)
+        likeliest, leads = top_tokens[:, :1], -top_logits.diff()
+    rows = _read(
+        token=decision.tokens,
+        is_nan=decision.is_nan,
+        nearest=nearest,
+        gaps=gaps,
         likeliest=likeliest,
-        top_logits=top_logits,
+        lead=leads,
     )
     proposals = []
-    for row_scores, row in zip(scores, columns, strict=True):
-        choice = Choice(int(row["token"][0]), row_scores, is_finite=not math.isnan(row["score"][0]))
-        runners_up = dict(zip(map(int, row["top_tokens"]), row["gaps"], strict=True))
+    for scores, row in zip(decision.scores, rows, strict=True):
+        choice = Choice(int(row["token"][0]), scores, is_finite=not row["is_nan"][0])
+        runners_up = dict(zip(map(int, row["nearest"]), row["gaps"], strict=True))
         runners_up.pop(choice.token, None)
-        lead = row["top_logits"][0] - row["top_logits"][1]
-        proposals.append(Proposal(choice, runners_up, int(row["likeliest"][0]), lead))
+        proposals.append(Proposal(choice, runners_up, int(row["likeliest"][0]), row["lead"][0]))
     return proposals
 
 
 def choose(rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor) -> list[Choice]:
     """For final logits [position, V]. Once for each position, unless the rules are stateless."""
-    scores, deciding = _apply(rules, contexts, logits, final=True)
-    best_score, best = deciding.max(-1)
-    tokens = best.masked_fill(best_score.isnan(), -1).tolist()
-    return [Choice(max(token, 0), row, token >= 0) for token, row in zip(tokens, scores, strict=True)]
+    decision = _decide(rules, contexts, logits, final=True)
+    tokens = decision.tokens.masked_fill(decision.is_nan, -1).flatten().tolist()
+    return [
+        Choice(max(token, 0), row, token >= 0) for token, row in zip(tokens, decision.scores, strict=True)
+    ]
 
 
-def _apply(
-    rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor, final: bool
-) -> tuple[Tensor, Tensor]:
-    """The processed scores, and those with a sample's noise, whose largest entry is the token."""
-    if all(rule.is_greedy for rule in rules):
-        return logits, logits
-    scores, deciding, start = [], [], 0
+def _decide(rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor, final: bool) -> Decision:
+    """Each position goes by its own rule."""
+    if all(rule is rules[0] or (rule.is_greedy and rules[0].is_greedy) for rule in rules):
+        return rules[0].decide(contexts, logits, final)
+    parts, start = [], 0
     for rule, same_rule in groupby(rules):
         rows = slice(start, start + len(list(same_rule)))
-        scores.append(rule.scores(contexts[rows], logits[rows], final))
-        deciding.append(rule.perturbed(contexts[rows], scores[-1]))
+        parts.append(rule.decide(contexts[rows], logits[rows], final))
         start = rows.stop
-    return torch.cat(scores), torch.cat(deciding)
+    return tree_map(lambda *fields: None if fields[0] is None else torch.cat(fields), *parts)
 
 
 def _read(**tensors: Tensor) -> list[dict[str, list[float]]]:

@@ -1,6 +1,8 @@
 """The decoding rule: from logits to the scores whose largest entry is the token."""
 
+import math
 from collections.abc import Collection, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -9,18 +11,21 @@ from transformers.generation import LogitsProcessorList
 from transformers.generation import logits_process as hf
 
 # The stateless processors, which a draft may go through and be dropped, by what they read besides scores.
-_READ_NOTHING = {
+_WARPERS = {
     hf.EpsilonLogitsWarper,
     hf.EtaLogitsWarper,
-    hf.InfNanRemoveLogitsProcessor,
-    hf.LogitNormalization,
     hf.MinPLogitsWarper,
-    hf.SuppressTokensLogitsProcessor,
     hf.TemperatureLogitsWarper,
     hf.TopHLogitsWarper,
     hf.TopKLogitsWarper,
     hf.TopPLogitsWarper,
     hf.TypicalLogitsWarper,
+}
+_READ_NOTHING = {
+    *_WARPERS,
+    hf.InfNanRemoveLogitsProcessor,
+    hf.LogitNormalization,
+    hf.SuppressTokensLogitsProcessor,
 }
 _READ_LENGTH = {
     hf.ExponentialDecayLengthPenalty,
@@ -51,6 +56,15 @@ class Context(NamedTuple):
     answer: tuple[int, ...]
 
 
+class Decision(NamedTuple):
+    """For several positions."""
+
+    tokens: Tensor  # [position, 1]
+    is_nan: Tensor  # Likewise.
+    scores: Tensor  # [position, V]: the processed logits.
+    gaps: Tensor | None  # Likewise, for proposals: how far each logit must rise for its token to be chosen.
+
+
 def gumbel(seed: int, row: int, step: int, like: Tensor) -> Tensor:
     """Noise whose sum with one row of scores has a sample as its largest entry."""
     # Odd multipliers spread rows and steps over the low 32 bits, which are all that the CPU generator reads.
@@ -70,7 +84,12 @@ class Rule:
     def __init__(
         self, ids: Tensor, processors: LogitsProcessorList, callers: Collection[Any], sample: bool
     ) -> None:
-        self._ids, self._processors = ids, list(processors)
+        self._ids = ids
+        self._before_warping = list(takewhile(lambda x: type(x) not in _WARPERS, processors))
+        self._warping = list(processors)[len(self._before_warping) :]
+        self._temperature = math.prod(
+            x.temperature for x in processors if type(x) is hf.TemperatureLogitsWarper
+        )
         self._stateless = [x for x in processors if _is_stateless(x, by_caller=x in callers)]
         self.is_stateless = len(self._stateless) == len(processors)
         self.is_greedy = not processors and not sample
@@ -78,10 +97,38 @@ class Rule:
         self._noise: dict[tuple[int, int], Tensor] = {}
         self._row_processors: dict[tuple[int, int], Any] = {}
 
-    def scores(self, contexts: Sequence[Context], logits: Tensor, final: bool) -> Tensor:
-        """The processed logits [position, V]. Unless they are `final`, no processor keeps a trace of them."""
-        processors = self._processors if final else self._stateless
-        scores = logits
+    def decide(self, contexts: Sequence[Context], logits: Tensor, final: bool) -> Decision:
+        """For logits [position, V]. Unless they are `final`, no processor keeps a trace of them."""
+        unwarped = self.unwarped(contexts, logits, final)
+        scores = self._process(self._warping, contexts, unwarped, final)
+        noise = self._noise_at(contexts, scores)
+        best, tokens = (scores if noise is None else scores + noise).max(-1, keepdim=True)
+        gaps = None if final else self._gaps(unwarped, scores, noise, tokens)
+        return Decision(tokens, best.isnan(), scores, gaps)
+
+    def unwarped(self, contexts: Sequence[Context], logits: Tensor, final: bool) -> Tensor:
+        """The scores after penalties, and before a sampler's temperature and truncation."""
+        return self._process(self._before_warping, contexts, logits, final)
+
+    def forget(self, row: int, step: int) -> None:
+        self._noise.pop((row, step), None)
+
+    def _gaps(self, unwarped: Tensor, scores: Tensor, noise: Tensor | None, tokens: Tensor) -> Tensor:
+        """A method changes logits, so these are in their units, whatever the sampler has made of them."""
+        chosen = unwarped.gather(-1, tokens)
+        if noise is None:
+            return chosen - unwarped
+        noisy = unwarped.add(noise, alpha=self._temperature)
+        to_outscore = noisy.gather(-1, tokens) - noisy
+        is_cut = scores.isneginf()
+        to_be_kept = unwarped.masked_fill(is_cut, torch.inf).amin(-1, keepdim=True) - unwarped
+        to_have_it_cut = chosen - unwarped.where(is_cut, -torch.inf).amax(-1, keepdim=True)
+        return to_be_kept.maximum(to_outscore.minimum(to_have_it_cut))
+
+    def _process(
+        self, processors: list[Any], contexts: Sequence[Context], scores: Tensor, final: bool
+    ) -> Tensor:
+        processors = [x for x in processors if final or x in self._stateless]
         for index, processor in enumerate(processors):
             if _starts_truncations(processors[index:]):
                 return _truncated(scores, processors[index:])
@@ -95,16 +142,13 @@ class Rule:
                 scores = torch.cat([self._process_row(processor, context, row) for context, row in rows])
         return scores
 
-    def perturbed(self, contexts: Sequence[Context], scores: Tensor) -> Tensor:
+    def _noise_at(self, contexts: Sequence[Context], scores: Tensor) -> Tensor | None:
         if self._seed is None:
-            return scores
+            return None
         places = [(context.row, len(context.answer)) for context in contexts]
         for row, step in set(places) - self._noise.keys():
             self._noise[row, step] = gumbel(self._seed, row, step, scores[0])
-        return scores + torch.stack([self._noise[place] for place in places])
-
-    def forget(self, row: int, step: int) -> None:
-        self._noise.pop((row, step), None)
+        return torch.stack([self._noise[place] for place in places])
 
     def _as_passed(self, context: Context) -> Tensor:
         return torch.cat([self._ids[context.row], self._ids.new_tensor(context.answer)])[None]

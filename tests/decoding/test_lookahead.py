@@ -47,6 +47,17 @@ def test_lookahead_saves_sweeps_and_drops_drafts(model):
     assert ahead["changed"] == literal["changed"] > 0
 
 
+@pytest.mark.parametrize("sampler", [{"top_k": 1}, {"top_p": 1e-3}, {"temperature": 1e-4}], ids=str)
+@checks.over_both_main_methods
+def test_a_sampler_that_is_greedy_in_effect_takes_greedy_sweeps(method, model, sampler):
+    def counts(**options):
+        with Meter(torch.device("cpu")).recording() as meter:
+            checks.gated(model, tiny.inputs(), 60, output_routes=False, **options)
+        return meter.counts
+
+    assert counts(do_sample=True, **sampler) == counts()
+
+
 def test_a_users_processor_criterion_and_streamer_see_each_emitted_position_once(model):
     seen = {"processor": [], "criterion": [], "streamer": []}
 
