@@ -15,8 +15,11 @@ const Kernel table[] = {
     {"rms_norm", rms_norm, nullptr},
     {"rms_norm_backward", rms_norm_backward, nullptr},
     {"rope", rope, nullptr},
-    {"swiglu", swiglu, nullptr},
-    {"swiglu_backward", swiglu_backward, nullptr},
+    {"scale", scale, nullptr},
+    {"swiglu", glu<Silu>, nullptr},
+    {"swiglu_backward", glu_backward<Silu>, nullptr},
+    {"geglu", glu<Gelu>, nullptr},
+    {"geglu_backward", glu_backward<Gelu>, nullptr},
     {nullptr, nullptr, nullptr},
 };
 

@@ -1,4 +1,4 @@
-// RMS norm, RoPE and SwiGLU, forward and backward.
+// RMS norm, RoPE and the elementwise kernels, forward and backward.
 #pragma once
 
 #include "simd.h"
@@ -24,25 +24,28 @@ inline float inverse_rms(Row x, double eps) {
 
 void rms_norm(const Arguments& a, const Team& team) {
   const Row weight = row(a.tensors[1]);
+  const float offset = a.scalars[1];
   for_groups(a.tensors[0], weight.length, team, [&](Index r, Index start, Index width) {
     const Row x = row(a.tensors[0], r).part(start, width), out = row(a.tensors[2], r).part(start, width);
     const float inverse = inverse_rms(x, a.scalars[0]);
-    for (Index i = 0; i < width; i += kLanes) out.set(i, x.get(i) * inverse * weight.get(i));
+    for (Index i = 0; i < width; i += kLanes) out.set(i, x.get(i) * inverse * (weight.get(i) + offset));
   });
 }
 
 void rms_norm_backward(const Arguments& a, const Team& team) {
   const Row weight = row(a.tensors[1]);
   const bool accumulate = a.scalars[1] != 0;
+  const float offset = a.scalars[2];
   for_groups(a.tensors[0], weight.length, team, [&](Index r, Index start, Index width) {
     const Row x = row(a.tensors[0], r).part(start, width), out = row(a.tensors[2], r).part(start, width);
     const Row grad = row(a.tensors[3], r).part(start, width);
     const float inverse = inverse_rms(x, a.scalars[0]);
+    const auto weighted = [&](Index i) { return grad.get(i) * (weight.get(i) + offset); };
     Vec along{};
-    for (Index i = 0; i < width; i += kLanes) along = fma(grad.get(i) * weight.get(i), x.get(i) * inverse, along);
+    for (Index i = 0; i < width; i += kLanes) along = fma(weighted(i), x.get(i) * inverse, along);
     const Vec minus_mean = splat(-sum(along) / width);
     for (Index i = 0; i < width; i += kLanes) {
-      const Vec dx = fma(x.get(i) * inverse, minus_mean, grad.get(i) * weight.get(i)) * inverse;
+      const Vec dx = fma(x.get(i) * inverse, minus_mean, weighted(i)) * inverse;
       out.set(i, accumulate ? dx + out.get(i) : dx);
     }
   });
@@ -64,23 +67,46 @@ void rope(const Arguments& a, const Team& team) {
 
 constexpr Index kElementwiseGroup = 256;
 
-void swiglu(const Arguments& a, const Team& team) {
+void scale(const Arguments& a, const Team& team) {
+  const float factor = a.scalars[0];
+  const bool accumulate = a.scalars[1] != 0;
   for_groups(a.tensors[0], kElementwiseGroup, team, [&](Index r, Index start, Index count) {
-    const Row gate = row(a.tensors[0], r), up = row(a.tensors[1], r), out = row(a.tensors[2], r);
+    const Row x = row(a.tensors[0], r), out = row(a.tensors[1], r);
     for (Index i = start; i < start + count; i += kLanes) {
-      const Vec g = gate.get(i);
-      out.set(i, g / (1.f + exp(-g)) * up.get(i));
+      out.set(i, accumulate ? fma(x.get(i), splat(factor), out.get(i)) : x.get(i) * factor);
     }
   });
 }
 
-void swiglu_backward(const Arguments& a, const Team& team) {
+// SiLU and GELU's tanh approximation are both x * sigmoid(argument(x)).
+struct Silu {
+  static Vec argument(Vec x) { return x; }
+  static Vec slope(Vec) { return splat(1.f); }
+};
+
+struct Gelu {
+  static constexpr float kLinear = 1.5957691216057308, kCubic = 0.044715 * 1.5957691216057308;  // 2 sqrt(2 / pi)
+  static Vec argument(Vec x) { return x * fma(x * x, splat(kCubic), splat(kLinear)); }
+  static Vec slope(Vec x) { return fma(x * x, splat(3 * kCubic), splat(kLinear)); }
+};
+
+template <class Activation> void glu(const Arguments& a, const Team& team) {
+  for_groups(a.tensors[0], kElementwiseGroup, team, [&](Index r, Index start, Index count) {
+    const Row gate = row(a.tensors[0], r), up = row(a.tensors[1], r), out = row(a.tensors[2], r);
+    for (Index i = start; i < start + count; i += kLanes) {
+      const Vec g = gate.get(i);
+      out.set(i, g / (1.f + exp(-Activation::argument(g))) * up.get(i));
+    }
+  });
+}
+
+template <class Activation> void glu_backward(const Arguments& a, const Team& team) {
   for_groups(a.tensors[0], kElementwiseGroup, team, [&](Index r, Index start, Index count) {
     const Row grad = row(a.tensors[0], r), gate = row(a.tensors[1], r), up = row(a.tensors[2], r);
     const Row d_gate = row(a.tensors[3], r), d_up = row(a.tensors[4], r);
     for (Index i = start; i < start + count; i += kLanes) {
-      const Vec g = gate.get(i), s = sigmoid(g), scaled = grad.get(i) * s;
-      d_gate.set(i, scaled * up.get(i) * fma(g, 1.f - s, splat(1.f)));
+      const Vec g = gate.get(i), s = sigmoid(Activation::argument(g)), scaled = grad.get(i) * s;
+      d_gate.set(i, scaled * up.get(i) * fma(g * Activation::slope(g), 1.f - s, splat(1.f)));
       d_up.set(i, scaled * g);
     }
   });

@@ -36,17 +36,22 @@ inline const std::map<std::string, Signature>& signatures() {
                                {"sequences", "B", Accepts::i32, true}});
     return Signature{rest, 3, 'K', 'H'};
   };
+  static const Signature glu{{{"gate", "NC"}, {"up", "NC"}, {"out", "NC"}}};
+  static const Signature glu_backward{{{"grad", "NC"}, {"gate", "NC"}, {"up", "NC"}, {"d_gate", "NC"}, {"d_up", "NC"}}};
   static const std::map<std::string, Signature> all = {
       {"attention", attention({{"out", "BRHD", any, true}, {"routes", "BRH2D", f32, true}, {"stats", "BRH2", f32, true}})},
       {"attention_backward", attention({{"grad", "BRHD"}, {"routes", "BRH2D", f32}, {"stats", "BRH2", f32},
                                         {"effects", "BRH2", f32}, {"dq", "BRHD"}, {"dk", "BRKD"}, {"dv", "BRKD"}})},
       {"linear", {{{"x", "NI"}, {"weight", "OI"}, {"out", "NO"}, {"bias", "O", any, true}, {"residual", "NO", any, true}}}},
       {"linear_backward", {{{"grad", "NO"}, {"weight", "OI"}, {"out", "NI"}}, 1}},
-      {"rms_norm", {{{"x", "NC"}, {"weight", "W"}, {"out", "NC"}}, 1, 'W', 'C'}},
-      {"rms_norm_backward", {{{"x", "NC"}, {"weight", "W"}, {"out", "NC"}, {"grad", "NC"}}, 2, 'W', 'C'}},
+      {"rms_norm", {{{"x", "NC"}, {"weight", "W"}, {"out", "NC"}}, 2, 'W', 'C'}},
+      {"rms_norm_backward", {{{"x", "NC"}, {"weight", "W"}, {"out", "NC"}, {"grad", "NC"}}, 3, 'W', 'C'}},
       {"rope", {{{"x", "NC"}, {"cos", "NW"}, {"sin", "NW"}}, 1, 'W', 'C', 2}},
-      {"swiglu", {{{"gate", "NC"}, {"up", "NC"}, {"out", "NC"}}}},
-      {"swiglu_backward", {{{"grad", "NC"}, {"gate", "NC"}, {"up", "NC"}, {"d_gate", "NC"}, {"d_up", "NC"}}}},
+      {"scale", {{{"x", "NC"}, {"out", "NC"}}, 2}},
+      {"swiglu", glu},
+      {"swiglu_backward", glu_backward},
+      {"geglu", glu},
+      {"geglu_backward", glu_backward},
   };
   return all;
 }

@@ -27,7 +27,13 @@ def exact_convolutions():
 @pytest.mark.parametrize("rows", [tiny.ONE, tiny.PADDED], ids=len)
 @pytest.mark.parametrize(
     ("name", "decoder"),
-    [("llava", "fused"), ("llava", "general"), ("qwen3_vl", "fused"), ("gemma3", "general")],
+    [
+        ("llava", "fused"),
+        ("llava", "general"),
+        ("qwen3_vl", "fused"),
+        ("gemma4", "fused"),
+        ("lfm2_vl", "general"),
+    ],
 )
 def test_equals_the_reference(name, decoder, rows):
     model, inputs = placed(name, rows)

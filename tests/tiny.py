@@ -116,7 +116,6 @@ PALIGEMMA = (
     4,
     plain,
     "prefix",
-    False,
 )
 GEMMA2 = SLIDING | {"model_type": "gemma2", "attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0}
 GEMMA4 = SLIDING | {
@@ -198,7 +197,6 @@ FAMILIES = {
         INDEX | {"mm_tokens_per_image": 4, "boi_token_index": OPEN, "eoi_token_index": CLOSE},
         4,
         types="token_type_ids",
-        fused=False,
     ),
     "gemma4": Family(
         "Gemma4Config",
@@ -222,7 +220,6 @@ FAMILIES = {
         4,
         gemma4_patches,
         "mm_token_type_ids",
-        fused=False,
     ),
     "paligemma": Family("PaliGemmaConfig", {"model_type": "gemma"}, *PALIGEMMA),
     "paligemma2": Family(

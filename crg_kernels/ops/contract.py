@@ -37,7 +37,8 @@ class Kernels:
     """One backend's kernels. Each writes into tensors that the caller owns and accumulates in fp32.
 
     Tensors may have any strides, except that the last dimension is contiguous. Activations have
-    the weights' dtype or `activation_dtype` of it. No kernel reads a value back to the host.
+    the weights' dtype or `activation_dtype` of it, but a linear layer takes any.
+    No kernel reads a value back to the host.
     """
 
     name = "torch"
@@ -118,6 +119,10 @@ class Kernels:
         residual: Tensor | None = None,
     ) -> None:
         """out [N, O] = x [N, I] @ weight [O, I].T + bias [O] + residual [N, O]."""
+        if x.dtype != weight.dtype:  # PEFT keeps its adapters in fp32.
+            product = F.linear(x.to(weight.dtype), weight, bias)
+            out.copy_(product if residual is None else product + residual)
+            return
         addend = bias if residual is None else residual
         if addend is None:
             torch.mm(x, weight.T, out=out)
@@ -128,22 +133,37 @@ class Kernels:
 
     def linear_backward(self, grad: Tensor, weight: Tensor, out: Tensor, accumulate: bool = False) -> None:
         """out [N, I] (+)= grad [N, O] @ weight [O, I]."""
-        if accumulate:
+        if grad.dtype != weight.dtype:
+            product = grad.to(weight.dtype) @ weight
+            out.copy_(product + out if accumulate else product)
+        elif accumulate:
             out.addmm_(grad, weight)
         else:
             torch.mm(grad, weight, out=out)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        """RMS-normalise each group of W columns of x [N, G * W], and scale it by weight [W]."""
+    def scale(self, x: Tensor, factor: float, out: Tensor, accumulate: bool = False) -> None:
+        """out [N, W] (+)= factor * x [N, W]."""
+        scaled = factor * _upcast(x)
+        out.copy_(scaled + out if accumulate else scaled)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, offset: float = 0.0) -> None:
+        """RMS-normalise each group of W columns of x [N, G * W], and scale it by offset + weight [W]."""
         unit, _ = _normalised(x, len(weight), eps)
-        out.copy_((unit * weight).flatten(1))
+        out.copy_((unit * (offset + _upcast(weight))).flatten(1))
 
     def rms_norm_backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        accumulate: bool = False,
+        offset: float = 0.0,
     ) -> None:
         """out (+)= the gradient of `rms_norm` with respect to x. `out` may be `grad`."""
         unit, inverse = _normalised(x, len(weight), eps)
-        g = _upcast(grad).view_as(unit) * weight
+        g = _upcast(grad).view_as(unit) * (offset + _upcast(weight))
         dx = (inverse * (g - unit * (g * unit).mean(-1, keepdim=True))).flatten(1)
         out.copy_(dx + out if accumulate else dx)
 
@@ -166,6 +186,16 @@ class Kernels:
         sigmoid = gate.sigmoid()
         d_gate.copy_(sigmoid * (1 + gate * (1 - sigmoid)) * up * grad)
         d_up.copy_(sigmoid * gate * grad)
+
+    def geglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
+        """out = gelu(gate) * up, all [N, W], with GELU's tanh approximation."""
+        out.copy_(F.gelu(_upcast(gate), approximate="tanh") * up)
+
+    def geglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
+        """The gradients of `geglu` with respect to its two inputs."""
+        gate = _upcast(gate)
+        d_gate.copy_(torch.ops.aten.gelu_backward(_upcast(grad) * up, gate, approximate="tanh"))
+        d_up.copy_(F.gelu(gate, approximate="tanh") * grad)
 
 
 def attend(a: Attention, rescore: Callable[[Tensor], Tensor] | None = None) -> tuple[Tensor, Tensor, Tensor]:

@@ -84,13 +84,23 @@ class CpuKernels(Kernels):
     def linear_backward(self, grad: Tensor, weight: Tensor, out: Tensor, accumulate: bool = False) -> None:
         self._launch("linear_backward", (grad, weight, out), accumulate)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        self._launch("rms_norm", (x, weight, out), eps)
+    def scale(self, x: Tensor, factor: float, out: Tensor, accumulate: bool = False) -> None:
+        self._launch("scale", (x, out), factor, accumulate)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, offset: float = 0.0) -> None:
+        self._launch("rms_norm", (x, weight, out), eps, offset)
 
     def rms_norm_backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        accumulate: bool = False,
+        offset: float = 0.0,
     ) -> None:
-        self._launch("rms_norm_backward", (x, weight, out, grad), eps, accumulate)
+        self._launch("rms_norm_backward", (x, weight, out, grad), eps, accumulate, offset)
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> None:
         self._launch("rope", (x, cos, sin), inverse)
@@ -100,6 +110,12 @@ class CpuKernels(Kernels):
 
     def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
         self._launch("swiglu_backward", (grad, gate, up, d_gate, d_up))
+
+    def geglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
+        self._launch("geglu", (gate, up, out))
+
+    def geglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
+        self._launch("geglu_backward", (grad, gate, up, d_gate, d_up))
 
 
 class _Recorder:

@@ -17,7 +17,7 @@ from crg_kernels.runtime import routing, selfcheck
 from crg_kernels.runtime.fused import FusedDecoder, NotFusable, Pool, Stack
 from crg_kernels.runtime.fused.provenance import is_stock
 from crg_kernels.runtime.general import GeneralDecoder
-from crg_kernels.runtime.interface import Decoder, DecoderSpec
+from crg_kernels.runtime.interface import Decoder, DecoderSpec, Transform
 
 
 class Engine:
@@ -25,7 +25,8 @@ class Engine:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self.transform: selfcheck.Transform | None = None
+        self.transform: Transform | None = None
+        self.fused_transform: Transform | None = None  # None where it is known to change nothing.
         self._fingerprint: object = None
         self._pools: dict[ops.Kernels, Pool] = {}
         self._faults: dict[ops.Kernels, str | None] = {}  # What each backend's self-check found.
@@ -50,8 +51,7 @@ class Engine:
                 raise UnsupportedError(f"The fused decoder cannot run: {self.reason}. Use decoder='auto'.")
             if anatomy.model.device.type != "meta":
                 ops.kernels(spec.backend, anatomy.model.device, anatomy.model.dtype)
-            if self.transform is None:
-                self.transform = selfcheck.head_transform(anatomy, spec.backend)
+            self._find_transform(anatomy, spec.backend)
             if spec.decoder == "auto":
                 self._warn_once(
                     f"{anatomy.name} runs on the slower general decoder, because the fused one cannot run: "
@@ -74,11 +74,19 @@ class Engine:
             self._forget(stack.fingerprint)
         kernels = ops.kernels(backend, stack.device, stack.dtype)
         if kernels not in self._faults:
+            self.fused_transform = (
+                self._find_transform(anatomy, backend) if selfcheck.may_transform(anatomy) else None
+            )
             self._pools[kernels] = Pool(stack, kernels)
-            self._faults[kernels] = selfcheck.fused_fault(anatomy, self._pools[kernels])
+            self._faults[kernels] = selfcheck.fused_fault(anatomy, self._pools[kernels], self.fused_transform)
         if fault := self._faults[kernels]:
             raise NotFusable(fault)
         return self._pools[kernels]
+
+    def _find_transform(self, anatomy: Anatomy, backend: ops.Backend) -> Transform:
+        if self.transform is None:
+            self.transform = selfcheck.head_transform(anatomy, backend)
+        return self.transform
 
     def _forget(self, fingerprint: object) -> None:
         self.release()
@@ -122,7 +130,7 @@ def open_decoder(anatomy: Anatomy, spec: DecoderSpec) -> Iterator[Decoder]:
             yield GeneralDecoder(anatomy, spec, engine.transform)
         else:
             with pool.borrow(spec) as workspace:
-                yield FusedDecoder(workspace, spec)
+                yield FusedDecoder(workspace, spec, engine.fused_transform)
 
 
 def release(model: nn.Module) -> None:

@@ -13,6 +13,8 @@ from torch import Tensor
 from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops import Attention, Backend
 
+Transform = Callable[[Tensor], Tensor]  # What a model does between its head and its logits.
+
 
 class DecoderSpec(NamedTuple):
     """What a decoder is opened for."""

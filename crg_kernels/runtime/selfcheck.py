@@ -14,21 +14,19 @@ from crg_kernels.models.prompt import Prompt
 from crg_kernels.runtime import routing
 from crg_kernels.runtime.fused import FusedDecoder, Pool
 from crg_kernels.runtime.general import GeneralDecoder
-from crg_kernels.runtime.interface import DecoderSpec, probe_prompt
-
-Transform = Callable[[Tensor], Tensor]
+from crg_kernels.runtime.interface import DecoderSpec, Transform, probe_prompt
 
 
-def fused_fault(anatomy: Anatomy, pool: Pool) -> str | None:
+def fused_fault(anatomy: Anatomy, pool: Pool, transform: Transform | None) -> str | None:
     """What the fused decoder gets wrong, if anything: the logits, or autograd's effects."""
     top_two = tuple(anatomy.attention)[-2:]  # Between them, their effects take every backward kernel.
     spec = DecoderSpec(top_two, backend="torch")
     with _trial(anatomy) as (prompt, expected), pool.borrow(spec) as workspace:
-        fused = FusedDecoder(workspace, spec)
+        fused = FusedDecoder(workspace, spec, transform)
         logits = probe_prompt(fused, prompt())
         if not _distance(logits, expected) <= _tolerance(anatomy):
             return "it does not reproduce the model's logits"
-        general = GeneralDecoder(anatomy, spec, lambda logits: logits)
+        general = GeneralDecoder(anatomy, spec, transform or _unchanged)
         probe_prompt(general, prompt())
         direction = torch.arange(logits.shape[1]).to(logits).cos()[None]
         effects, by_autograd = fused.effects(direction), general.effects(direction)
@@ -37,11 +35,16 @@ def fused_fault(anatomy: Anatomy, pool: Pool) -> str | None:
     return None
 
 
+def may_transform(anatomy: Anatomy) -> bool:
+    """Whether anything might follow the head."""
+    return len(list(_transforms(anatomy.model.config))) > 1
+
+
 def head_transform(anatomy: Anatomy, backend: ops.Backend) -> Transform:
     """What follows the head, such that the general decoder gives the model's logits under unit gates."""
     try:
         with _trial(anatomy) as (prompt, expected):
-            decoder = GeneralDecoder(anatomy, DecoderSpec(tuple(anatomy.attention), backend), lambda x: x)
+            decoder = GeneralDecoder(anatomy, DecoderSpec(tuple(anatomy.attention), backend), _unchanged)
             probed = probe_prompt(decoder, prompt())
             effects = decoder.effects(torch.ones_like(probed))
             raw = decoder.replay(torch.ones_like(effects))
@@ -81,7 +84,7 @@ def _trial(anatomy: Anatomy) -> Iterator[tuple[Callable[[], Prompt], Tensor]]:
 
 def _transforms(config: Any) -> Iterator[Transform]:
     """What families do after the head. Whether a class applies what its config names varies by release."""
-    yield lambda x: x
+    yield _unchanged
     text = config.get_text_config(decoder=True)
     if cap := getattr(text, "final_logit_softcapping", None):
         yield lambda x: torch.tanh(x / cap) * cap
@@ -89,6 +92,10 @@ def _transforms(config: Any) -> Iterator[Transform]:
         yield lambda x: x / divisor
     if factor := getattr(text, "logit_scale", None):
         yield lambda x: x * factor
+
+
+def _unchanged(logits: Tensor) -> Tensor:
+    return logits
 
 
 def _distance(logits: Tensor, expected: Tensor) -> float:

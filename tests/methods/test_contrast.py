@@ -85,4 +85,5 @@ def test_it_builds_no_graph_and_saves_no_tape(decoder):
     assert (got.proposals != got.sequences[:, -40:]).any()
     for pool in engine_of(model)._pools.values():
         (workspace,) = pool._idle
-        assert len(workspace.saved.activations) == 1  # The input of the first gated layer.
+        ((_, saved),) = workspace.saving.pairs
+        assert saved.shape[1] == tiny.WIDTH  # The input of the first gated layer.

@@ -74,6 +74,9 @@ def rowwise(kernels, dtype, width, size):
     kernels.rope(x, *torch.empty(2, 2, size // 2))
     kernels.swiglu(x, y, out)
     kernels.swiglu_backward(out, x, y, x, y)
+    kernels.geglu(x, y, out)
+    kernels.geglu_backward(out, x, y, x, y)
+    kernels.scale(x, 0.5, out, accumulate=True)
 
 
 def resources(kernel):

@@ -66,6 +66,10 @@ def swiglu(gate, up):
     return F.silu(gate) * up
 
 
+def geglu(gate, up):
+    return F.gelu(gate, approximate="tanh") * up
+
+
 def gradient(function, grad, x):
     x = x.detach().requires_grad_()
     return torch.autograd.grad(function(x), x, grad)[0]

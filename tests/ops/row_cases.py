@@ -1,4 +1,4 @@
-"""The bodies of the tests of linear layers, RMS norm, RoPE and SwiGLU."""
+"""The bodies of the tests of linear layers, RMS norm, RoPE and the elementwise kernels."""
 
 from dataclasses import dataclass
 
@@ -71,6 +71,13 @@ def check_rms_norm(target, dtype, case):
     compare("rms_norm_backward", dx, backward, grad, x, weight)
     compare("rms_norm_backward +=", total, backward, grad, x, weight, start)
     assert torch.equal(in_place, dx)
+
+    target.kernels.rms_norm(x, weight, eps, out, offset=1.0)
+    target.kernels.rms_norm_backward(grad, x, weight, eps, dx, offset=1.0)
+    compare(
+        "rms_norm with an offset", out, lambda x, weight: reference.rms_norm(x, 1 + weight, eps), x, weight
+    )
+    compare("its backward", dx, lambda grad, x, weight: backward(grad, x, 1 + weight), grad, x, weight)
     make.assert_margins_untouched()
 
 
@@ -90,31 +97,44 @@ def check_rope(target, dtype, case):
     make.assert_margins_untouched()
 
 
-def check_swiglu(target, dtype, case):
+def check_scale(target, dtype, case):
     make, _ = case.makers(target, dtype)
-    for std in (2.0, 200.0):  # exp(200) overflows fp32.
-        gate, up, grad = make.normal(*case.shape, std=std), make.normal(*case.shape), make.normal(*case.shape)
-        out, d_gate, d_up = (make.nan(*case.shape) for _ in range(3))
-        target.kernels.swiglu(gate, up, out)
-        target.kernels.swiglu_backward(grad, gate, up, d_gate, d_up)
-        compare("swiglu", out, reference.swiglu, gate, up)
-        compare(
-            "d_gate",
-            d_gate,
-            lambda g, x, y: reference.gradient(lambda x: reference.swiglu(x, y), g, x),
-            grad,
-            gate,
-            up,
-        )
-        compare(
-            "d_up",
-            d_up,
-            lambda g, x, y: reference.gradient(lambda y: reference.swiglu(x, y), g, y),
-            grad,
-            gate,
-            up,
-        )
+    x, start = make.normal(*case.shape), make.normal(*case.shape)
+    out, total = make.nan(*case.shape), make.holding(start)
+    target.kernels.scale(x, 0.75, out)
+    target.kernels.scale(x, 0.75, total, accumulate=True)
+    compare("scale", out, lambda x: 0.75 * x, x)
+    compare("scale +=", total, lambda x, start: 0.75 * x + start, x, start)
     make.assert_margins_untouched()
 
 
-ROW_CHECKS = [check_linear, check_rms_norm, check_rope, check_swiglu]
+def _check_gated_activation(name, target, dtype, case):
+    make, _ = case.makers(target, dtype)
+    function = getattr(reference, name)
+
+    def gate_gradient(grad, gate, up):
+        return reference.gradient(lambda gate: function(gate, up), grad, gate)
+
+    def up_gradient(grad, gate, up):
+        return reference.gradient(lambda up: function(gate, up), grad, up)
+
+    for std in (2.0, 200.0):  # exp(200) overflows fp32.
+        gate, up, grad = make.normal(*case.shape, std=std), make.normal(*case.shape), make.normal(*case.shape)
+        out, d_gate, d_up = (make.nan(*case.shape) for _ in range(3))
+        getattr(target.kernels, name)(gate, up, out)
+        getattr(target.kernels, f"{name}_backward")(grad, gate, up, d_gate, d_up)
+        compare(name, out, function, gate, up)
+        compare("d_gate", d_gate, gate_gradient, grad, gate, up)
+        compare("d_up", d_up, up_gradient, grad, gate, up)
+    make.assert_margins_untouched()
+
+
+def check_swiglu(target, dtype, case):
+    _check_gated_activation("swiglu", target, dtype, case)
+
+
+def check_geglu(target, dtype, case):
+    _check_gated_activation("geglu", target, dtype, case)
+
+
+ROW_CHECKS = [check_linear, check_rms_norm, check_rope, check_scale, check_swiglu, check_geglu]

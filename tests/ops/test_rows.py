@@ -1,4 +1,4 @@
-"""Linear layers, RMS norm, RoPE and SwiGLU of every backend against the reference."""
+"""Linear layers, RMS norm, RoPE and the elementwise kernels of every backend against the reference."""
 
 from dataclasses import replace
 

@@ -83,7 +83,7 @@ def compiled():
 @pytest.mark.parametrize("name", JOBS)
 def test_kernels_compile_once_and_fit_the_card(compiled, name):
     job, kernels = JOBS[name], compiled[name]
-    assert len(kernels) == {"attention": 6, "rowwise": 5}[job["op"]]
+    assert len(kernels) == {"attention": 6, "rowwise": 8}[job["op"]]
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= SHARED_BYTES[job["capability"]], kernel

@@ -6,7 +6,13 @@ import crg_kernels as crg
 from tests import checks, tiny
 
 KINDS = [("llava", "fused"), ("llava", "general"), ("llava_next", "fused"), ("qwen2_5_vl", "fused")]
-KINDS += [("qwen2_5_vl", "general"), ("gemma3", "auto"), ("qwen3_5", "auto"), ("lfm2_vl", "auto")]
+KINDS += [
+    ("qwen2_5_vl", "general"),
+    ("gemma3", "fused"),
+    ("gemma3", "general"),
+    ("qwen3_5", "auto"),
+    ("lfm2_vl", "auto"),
+]
 PER_TOKEN = {"attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
 
 

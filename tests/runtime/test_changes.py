@@ -118,11 +118,11 @@ def test_a_failed_self_check_is_named(region, buffer, reason, monkeypatch):
 def test_only_an_unasked_for_general_decoder_is_announced():
     with warnings.catch_warnings(record=True, action="always") as caught:
         checks.gated(tiny.model(), INPUTS, 1)
-        checks.gated(tiny.model("gemma3"), tiny.inputs("gemma3"), 1, {"decoder": "general"})
+        checks.gated(tiny.model("lfm2_vl"), tiny.inputs("lfm2_vl"), 1, {"decoder": "general"})
         assert crg_warnings(caught) == []
-        checks.gated(tiny.model("gemma3"), tiny.inputs("gemma3"), 1)
+        checks.gated(tiny.model("lfm2_vl"), tiny.inputs("lfm2_vl"), 1)
     (message,) = crg_warnings(caught)
-    assert "Gemma3TextModel is not a Llama" in message
+    assert "Lfm2Model is not a Llama" in message
 
 
 def test_a_users_attention_function_is_not_bypassed_in_silence():

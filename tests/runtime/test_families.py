@@ -34,6 +34,47 @@ def test_unit_gates_give_the_stock_logits(name, decoder):
     assert checks.relative_error(checks.logits_of(got), checks.logits_of(expected)) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "paligemma2"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@checks.over_both_main_methods
+def test_every_lookahead_gives_the_reference(method, name, backend):
+    model, inputs = tiny.model(name), tiny.inputs(name, tiny.PADDED)
+    expected = checks.reference(model, inputs, 12)
+    for lookahead in (0, 1, 5):
+        settings = {"decoder": "fused", "backend": backend, "lookahead": lookahead}
+        checks.assert_same(checks.gated(model, inputs, 12, settings), expected)
+
+
+GEMMA4_VARIANTS = {
+    "values from keys": {
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 0,
+    },
+    "no inputs by layer": {"hidden_size_per_layer_input": 0},
+    "wider shared layers": {"use_double_wide_mlp": True},
+}
+
+
+@pytest.mark.parametrize("variant", GEMMA4_VARIANTS)
+@pytest.mark.parametrize("layers", [(0, 3), (1, 2), (3, 3)], ids=str)
+def test_gemma4_with_gates_below_between_and_above_its_shared_keys(variant, layers):
+    model, inputs = tiny.model("gemma4", **GEMMA4_VARIANTS[variant]), tiny.inputs("gemma4", tiny.PADDED)
+    for index, layer in enumerate(model.get_decoder().layers):
+        layer.layer_scalar.fill_(0.7 + 0.2 * index)
+    got = checks.gated(model, inputs, 5, {"decoder": "fused", "layers": layers})
+    checks.assert_same(got, checks.reference(model, inputs, 5, {"layers": layers}))
+
+
+def test_gemma4_with_experts_takes_the_general_path():
+    experts = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 16}
+    model = tiny.model("gemma4", **experts).double()  # In fp32, even the reference's effects are off by 1e-3.
+    model.set_experts_implementation("eager")
+    inputs = tiny.cast(tiny.inputs("gemma4"), torch.float64)
+    with pytest.warns(crg.CRGWarning, match="added module"):
+        checks.assert_same(checks.gated(model, inputs, 3), checks.reference(model, inputs, 3))
+
+
 @pytest.mark.parametrize(
     ("name", "rows"),
     [

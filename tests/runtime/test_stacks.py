@@ -87,27 +87,6 @@ def test_fp16_extremes_give_finite_gates_and_fp32s_clear_signs(decoder, extreme)
         assert torch.equal(ours[clear].sign(), theirs[clear].sign())
 
 
-@pytest.mark.parametrize("enable_first", [False, True])
-@checks.over_both_main_methods
-def test_lora(method, enable_first, expected):
-    peft = pytest.importorskip("peft")
-    model = tiny.model()
-    if enable_first:
-        checks.enable(model)
-    lora = peft.LoraConfig(target_modules=r".*language_model.*(q|v|down)_proj", init_lora_weights=False)
-    adapted = peft.get_peft_model(model, lora).eval()
-    if not enable_first:
-        checks.enable(adapted)
-    got = adapted.generate(**INPUTS, max_new_tokens=10, **checks.EVERYTHING)
-    assert not torch.equal(got.sequences, expected.sequences)
-    assert all(weight.grad is None for weight in adapted.parameters())
-    with adapted.disable_adapter():
-        checks.assert_same(adapted.generate(**INPUTS, max_new_tokens=10, **checks.EVERYTHING), expected)
-    merged = adapted.merge_and_unload()
-    checks.assert_same(merged.generate(**INPUTS, max_new_tokens=10, **checks.EVERYTHING), got)
-    checks.assert_same(got, checks.reference(merged, INPUTS))
-
-
 @checks.over_both_main_methods
 def test_device_map_with_offload(method, checkpoint_folder, tmp_path, expected):
     pytest.importorskip("accelerate")

@@ -103,16 +103,23 @@ class TritonKernels(Kernels):
         self._split(backward.differentiate_split, a, sequences, plan, shared)
         self._merge(backward.merge_gradients, a, plan, (*shared, effects, dq, dk, dv), MEMBERS=members)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, offset: float = 0.0) -> None:
         grid, meta = _norm_plan(x, weight)
-        args = _view(x), *_view(weight), float(eps), _view(out)
+        args = _view(x), *_view(weight), float(eps), float(offset), _view(out)
         self.launch(rowwise.rms_norm, grid, x.device, *args, **meta)
 
     def rms_norm_backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        accumulate: bool = False,
+        offset: float = 0.0,
     ) -> None:
         grid, meta = _norm_plan(x, weight)
-        args = _view(grad), _view(x), *_view(weight), float(eps), _view(out)
+        args = _view(grad), _view(x), *_view(weight), float(eps), float(offset), _view(out)
         self.launch(rowwise.rms_norm_backward, grid, x.device, *args, ACCUMULATE=accumulate, **meta)
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> None:
@@ -122,16 +129,27 @@ class TritonKernels(Kernels):
         args = _view(x), _view(cos), _view(sin), heads, -1.0 if inverse else 1.0
         self.launch(rowwise.rope, (len(x), cdiv(heads, block)), x.device, *args, HALF=half, BLOCK=block)
 
+    def scale(self, x: Tensor, factor: float, out: Tensor, accumulate: bool = False) -> None:
+        self._elementwise(rowwise.scale, x, out, factor=float(factor), ACCUMULATE=accumulate)
+
     def swiglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
-        self._elementwise(rowwise.swiglu, gate, up, out)
+        self._elementwise(rowwise.glu, gate, up, out, GELU=False)
 
     def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
-        self._elementwise(rowwise.swiglu_backward, grad, gate, up, d_gate, d_up)
+        self._elementwise(rowwise.glu_backward, grad, gate, up, d_gate, d_up, GELU=False)
 
-    def _elementwise(self, kernel: Any, *tensors: Tensor) -> None:
+    def geglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
+        self._elementwise(rowwise.glu, gate, up, out, GELU=True)
+
+    def geglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
+        self._elementwise(rowwise.glu_backward, grad, gate, up, d_gate, d_up, GELU=True)
+
+    def _elementwise(self, kernel: Any, *tensors: Tensor, **more: Any) -> None:
         rows, width = tensors[0].shape
         grid = rows, cdiv(width, _ELEMENTWISE_BLOCK)
-        self.launch(kernel, grid, tensors[0].device, *map(_view, tensors), width, BLOCK=_ELEMENTWISE_BLOCK)
+        self.launch(
+            kernel, grid, tensors[0].device, *map(_view, tensors), width, BLOCK=_ELEMENTWISE_BLOCK, **more
+        )
 
     def _plan(self, a: Attention) -> _Plan:
         batch, rows, heads, size = a.q.shape

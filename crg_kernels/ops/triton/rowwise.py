@@ -1,4 +1,4 @@
-"""RMS norm, RoPE and SwiGLU. Program (row, part) takes one part of a row's columns."""
+"""RMS norm, RoPE and the elementwise kernels. Program (row, part) takes one part of a row's columns."""
 
 import triton
 import triton.language as tl
@@ -27,9 +27,11 @@ def _normalised(x: tl.tuple, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def rms_norm(x: tl.tuple, weight: tl.tensor, eps: tl.tensor, out: tl.tuple, WIDTH: tl.constexpr) -> None:
+def rms_norm(
+    x: tl.tuple, weight: tl.tensor, eps: tl.tensor, offset: tl.tensor, out: tl.tuple, WIDTH: tl.constexpr
+) -> None:
     unit, _ = _normalised(x, eps, WIDTH)
-    store_vector(_part(out, WIDTH), unit * load_vector(weight, WIDTH), WIDTH)
+    store_vector(_part(out, WIDTH), unit * (offset + load_vector(weight, WIDTH)), WIDTH)
 
 
 @triton.jit
@@ -38,12 +40,13 @@ def rms_norm_backward(
     x: tl.tuple,
     weight: tl.tensor,
     eps: tl.tensor,
+    offset: tl.tensor,
     out: tl.tuple,
     WIDTH: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
     unit, inverse = _normalised(x, eps, WIDTH)
-    g = load_vector(_part(grad, WIDTH), WIDTH) * load_vector(weight, WIDTH)
+    g = load_vector(_part(grad, WIDTH), WIDTH) * (offset + load_vector(weight, WIDTH))
     dx = inverse * (g - unit * (tl.sum(g * unit, 0) / WIDTH))
     if ACCUMULATE:
         dx += load_vector(_part(out, WIDTH), WIDTH)
@@ -97,13 +100,39 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def swiglu(gate: tl.tuple, up: tl.tuple, out: tl.tuple, width: tl.tensor, BLOCK: tl.constexpr) -> None:
-    x = _get(gate, width, BLOCK)
-    _put(out, x * _sigmoid(x) * _get(up, width, BLOCK), width, BLOCK)
+def scale(
+    x: tl.tuple,
+    out: tl.tuple,
+    width: tl.tensor,
+    factor: tl.tensor,
+    BLOCK: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    scaled = factor * _get(x, width, BLOCK)
+    if ACCUMULATE:
+        scaled += _get(out, width, BLOCK)
+    _put(out, scaled, width, BLOCK)
 
 
 @triton.jit
-def swiglu_backward(
+def _argument(x: tl.tensor, GELU: tl.constexpr) -> tl.tuple:
+    """SiLU and GELU's tanh approximation are both x * sigmoid(u). Returns u and its derivative."""
+    linear: tl.constexpr = 1.5957691216057308 if GELU else 1.0  # 2 sqrt(2 / pi)
+    cubic: tl.constexpr = 0.044715 * linear if GELU else 0.0
+    return x * (linear + cubic * x * x), linear + 3 * cubic * x * x
+
+
+@triton.jit
+def glu(
+    gate: tl.tuple, up: tl.tuple, out: tl.tuple, width: tl.tensor, BLOCK: tl.constexpr, GELU: tl.constexpr
+) -> None:
+    x = _get(gate, width, BLOCK)
+    u, _ = _argument(x, GELU)
+    _put(out, x * _sigmoid(u) * _get(up, width, BLOCK), width, BLOCK)
+
+
+@triton.jit
+def glu_backward(
     grad: tl.tuple,
     gate: tl.tuple,
     up: tl.tuple,
@@ -111,9 +140,11 @@ def swiglu_backward(
     d_up: tl.tuple,
     width: tl.tensor,
     BLOCK: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:
     x, y = _get(gate, width, BLOCK), _get(up, width, BLOCK)
-    sigmoid = _sigmoid(x)
+    u, slope = _argument(x, GELU)
+    sigmoid = _sigmoid(u)
     scaled = _get(grad, width, BLOCK) * sigmoid
-    _put(d_gate, scaled * y * (1.0 + x * (1.0 - sigmoid)), width, BLOCK)
+    _put(d_gate, scaled * y * (1.0 + x * slope * _sigmoid(-u)), width, BLOCK)
     _put(d_up, scaled * x, width, BLOCK)

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.functional import vjp
 from transformers.cache_utils import Cache, DynamicLayer
 
 from crg_kernels.models import caches
 from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops import Attention
+from crg_kernels.runtime.fused.tape import row_index
 from crg_kernels.runtime.fused.workspace import Workspace
-from crg_kernels.runtime.interface import DecoderSpec, Probe
+from crg_kernels.runtime.interface import DecoderSpec, Probe, Transform
 
 _HEADROOM = 256  # The cache grows by this much, so a generous max_new_tokens costs no memory.
 
@@ -19,32 +21,37 @@ _HEADROOM = 256  # The cache grows by this much, so a generous max_new_tokens co
 class FusedDecoder:
     lockstep = False
 
-    def __init__(self, workspace: Workspace, spec: DecoderSpec) -> None:
+    def __init__(self, workspace: Workspace, spec: DecoderSpec, transform: Transform | None) -> None:
+        """`transform` is what the model does to its head's output, if anything."""
+        self._transform = transform
+        self._head_outputs: list[Tensor] = []  # Those of the pending rows, if they are transformed.
         self._space, self._stack, self._spec = workspace, workspace.stack, spec
         self._layers = slice(spec.layers[0], spec.layers[-1] + 1)
-        self._last_embeddings: dict[int, Tensor] = {}  # By seat, that of its prompt's last token.
+        self._last_inputs: dict[int, Tensor] = {}  # By seat, those of its prompt's last token.
         self._position_offsets: dict[int, Tensor] = {}  # By seat, its position ids less its cache positions.
         self._probes: Sequence[Probe] = ()  # Those of the latest sweep.
+        self._latest_head_outputs = torch.empty(0)
         self._pending: list[Probe] = []
 
     def load(self, prompt: Prompt, first_seat: int = 0) -> None:
         space, seats = self._space, range(first_seat, first_seat + len(prompt.kinds))
         self._device = prompt.ids.device  # As in `generate`, logits go where the ids are.
         self._reserve(prompt.length + min(self._spec.steps, _HEADROOM))
-        space.kinds[seats.start : seats.stop] = prompt.kinds_up_to(space.capacity)
-        last_positions = self._prefill(prompt, space.cache[:, :, seats.start : seats.stop])
+        space.cache.kinds[seats.start : seats.stop] = prompt.kinds_up_to(space.capacity)
+        buffers = [pair[:, seats.start : seats.stop] for pair in space.cache.layers.values()]
+        last_positions = self._prefill(prompt, buffers)
         offsets = last_positions.to(self._stack.device) - (prompt.length - 1)
         offsets = offsets.expand(*offsets.shape[:-2], len(seats), 1)
         if prompt.embeds is None:
-            embeddings = self._stack.embed(prompt.ids[:, -1].to(self._stack.device))
+            inputs = self._stack.inputs(prompt.ids[:, -1:].to(self._stack.device))
         else:
-            embeddings = prompt.embeds[:, -1]
+            inputs = self._stack.inputs(None, prompt.embeds[:, -1:])
         for row, seat in enumerate(seats):
-            self._last_embeddings[seat] = embeddings[row]
+            self._last_inputs[seat] = inputs[row]
             self._position_offsets[seat] = offsets[..., row : row + 1, :]
         self._tabulate_angles(seats)
 
-    def _prefill(self, prompt: Prompt, buffers: Tensor) -> Tensor:
+    def _prefill(self, prompt: Prompt, buffers: list[Tensor]) -> Tensor:
         """Prefill on the model's own attention, straight into our cache. Returns the last position ids."""
         past = prompt.past
         for index, pair in enumerate(buffers if past else ()):
@@ -72,19 +79,17 @@ class FusedDecoder:
         table = self._space.angle_table
         offsets = torch.cat([self._position_offsets[seat] for seat in seats], -2)
         positions = offsets + torch.arange(self._space.capacity, device=table.device)
-        cos, sin = self._stack.rotary(table, positions)
-        table[list(seats)] = torch.stack([cos, sin], 2)[..., : table.shape[-1]]
+        table[list(seats)] = self._stack.angles(positions, like=table)
 
     def copy_seat(self, source: int, target: int) -> None:
-        space = self._space
-        space.cache[:, :, target] = space.cache[:, :, source]
-        for by_seat in (space.kinds, space.angle_table, self._last_embeddings, self._position_offsets):
+        self._space.cache.copy_seat(source, target)
+        for by_seat in (self._space.angle_table, self._last_inputs, self._position_offsets):
             by_seat[target] = by_seat[source]
 
     def sweep(
         self, probes: Sequence[Probe], regated: Sequence[int] = (), gates: Tensor | None = None, skip: int = 0
     ) -> Tensor:
-        space, hidden = self._space, self._space.live.hidden
+        space = self._space
         rows = [*probes, *(self._pending[index] for index in regated)]
         furthest = max(row.position for row in rows)
         if furthest >= space.capacity:
@@ -92,19 +97,23 @@ class FusedDecoder:
         tokens = self._place(rows)
         self._probes = probes
         if probes:
-            hidden[0, : len(probes)] = self._stack.embed(tokens[: len(probes)])
+            space.inputs[: len(probes)] = self._stack.inputs(tokens[: len(probes), None])
             for row, probe in enumerate(probes):
                 if probe.token is None:
-                    hidden[0, row] = self._last_embeddings[probe.seat]
+                    space.inputs[row] = self._last_inputs[probe.seat]
             space.gates[self._layers, : len(probes)].fill_(1)
             space.run_lower_layers(len(probes))
         start = space.first if probes else self._spec.layers[skip]
         if gates is not None:  # These rows join the sweep at the first layer that has gates.
             joining = slice(len(probes), len(rows))
-            hidden[start, joining] = space.saved.hidden[start - space.first, _index(regated)]
+            space.restoring[start].copy(row_index(regated), joining)
             space.gates[self._layers, joining] = gates.transpose(0, 1)
         space.run_upper_layers(len(rows), start, splits=self._spec.effects and bool(probes))
-        return space.logits[: len(rows)].to(self._device, space.angles.dtype, copy=True)
+        logits = space.logits[: len(rows)].to(self._device, space.angles.dtype, copy=True)
+        if self._transform is None:
+            return logits
+        self._latest_head_outputs = logits
+        return self._transform(logits)
 
     def _place(self, rows: Sequence[Probe]) -> Tensor:
         """Tell the passes each row's seat and position. Returns the rows' tokens."""
@@ -118,27 +127,20 @@ class FusedDecoder:
         return tokens
 
     def keep(self, rows: Sequence[int], pending: Sequence[int]) -> None:
-        space, live, saved = self._space, self._space.live, self._space.saved
-        if len(rows) == 1:  # Plain indexing is several times as quick.
-            probe = self._probes[rows[0]]
-            space.cache[:, :, probe.seat, :, probe.position] = live.kv[:, rows[0]]
-        else:
-            seats = [self._probes[row].seat for row in rows]
-            positions = [self._probes[row].position for row in rows]
-            space.cache[:, :, seats, :, positions] = live.kv[:, _index(rows)].transpose(0, 1).to(space.cache)
-        if not pending:
-            return
-        source, target = _index(pending), slice(len(self._pending), len(self._pending) + len(pending))
-        if self._spec.effects:
-            saved.activations[:, target] = live.activations[space.first :, source]
-            saved.softmax[:, target] = live.softmax[space.first :, source]
-        else:
-            saved.hidden[0, target] = live.hidden[space.first, source]
-        self._pending += [self._probes[row] for row in pending]
+        self._space.cache.write(rows, [self._probes[row] for row in rows])
+        if pending:
+            target = slice(len(self._pending), len(self._pending) + len(pending))
+            self._space.saving.copy(row_index(pending), target)
+            self._pending += [self._probes[row] for row in pending]
+            if self._transform:
+                self._head_outputs += [self._latest_head_outputs[row] for row in pending]
 
     def effects(self, direction: Tensor) -> Tensor:
         space, count = self._space, len(self._pending)
         self._place(self._pending)
+        if self._transform:
+            with torch.inference_mode(False):
+                _, direction = vjp(self._transform, torch.stack(self._head_outputs), direction.clone())
         space.logits[:count] = direction
         space.logits[count : space.padded(count)].zero_()
         space.run_backward(count)
@@ -147,20 +149,15 @@ class FusedDecoder:
 
     def attention(self) -> Iterator[tuple[Attention, Tensor]]:
         for index in self._spec.layers:
-            yield self._space.saved_attention(index, len(self._pending))
+            yield self._space.saved_attention(self._space.kernels, index, len(self._pending))
 
     def clear_pending(self) -> None:
-        self._pending = []
+        self._pending, self._head_outputs = [], []
 
     def export(self, prompt: Prompt, length: int) -> None:
-        for index, (keys, values) in enumerate(self._space.cache[..., prompt.past : length, :]):
+        for index, pair in self._space.cache.layers.items():
+            keys, values = pair[..., prompt.past : length, :]
             prompt.cache.update(keys, values, index)
-
-
-def _index(rows: Sequence[int]) -> slice | list[int]:
-    """A slice if the rows are consecutive, as that needs no copy and no transfer to the device."""
-    consecutive = range(rows[0], rows[0] + len(rows))
-    return slice(consecutive.start, consecutive.stop) if list(rows) == list(consecutive) else list(rows)
 
 
 class _InPlaceLayer(DynamicLayer):

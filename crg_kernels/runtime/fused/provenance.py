@@ -1,4 +1,4 @@
-"""Whether the code behind some modules is still the code that torch and transformers ship.
+"""Whether the code behind some modules is still the code that torch, transformers and PEFT ship.
 
 A patch may be older than our import, so there is no snapshot to compare with. But a function's globals
 and code show where it was defined, whatever `functools.wraps` has made its names say.
@@ -15,19 +15,19 @@ from torch.nn.modules import module as torch_modules
 from crg_kernels.runtime import routing
 
 # transformers decorates its modules with `kernels`, if that package is installed.
-_STOCK_PACKAGES = ("torch", "transformers", "kernels")
+_STOCK_PACKAGES = ("torch", "transformers", "peft", "kernels")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _METHODS = ("forward", "__call__", "_call_impl", "prepare_inputs_for_generation")
 
 
-class Modified(Exception):
-    """The message names what is not stock."""
+class NotFusable(Exception):
+    """The general decoder must run; the message says why."""
 
 
 def stock_code(modules: Iterable[nn.Module]) -> list[object]:
-    """Every function that these modules run. Raises Modified for a patch or a hook."""
+    """Every function that these modules run. Raises NotFusable for a patch or a hook."""
     if any(getattr(torch_modules, f"_global{kind}") for kind in _HOOKS):
-        raise Modified("a global module hook is registered")
+        raise NotFusable("a global module hook is registered")
     classes: dict[type, None] = {}
     for module in modules:
         _require_no_hook(module)
@@ -42,7 +42,7 @@ def stock_code(modules: Iterable[nn.Module]) -> list[object]:
 
 
 def is_stock(function: Any) -> bool:
-    """Whether the function, and each decorator around it, comes from torch or transformers."""
+    """Whether the function, and each decorator around it, comes from one of those libraries."""
     if isinstance(function, FunctionType):
         shipped = function.__globals__.get("__name__", "").partition(".")[0] in _STOCK_PACKAGES
     else:
@@ -53,13 +53,13 @@ def is_stock(function: Any) -> bool:
 def _require_no_hook(module: nn.Module) -> None:
     state = vars(module)
     if "forward" in state:
-        raise Modified(f"its {type(module).__name__} has a replaced forward")
+        raise NotFusable(f"its {type(module).__name__} has a replaced forward")
     for kind in _HOOKS:
         for hook in state[kind].values():
             # transformers leaves idle hooks behind once hidden states have been asked for.
             idle = getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
             if hook is not routing.on_enter and not idle:
-                raise Modified(f"its {type(module).__name__} has a hook")
+                raise NotFusable(f"its {type(module).__name__} has a hook")
 
 
 def _require_own_forward(kind: type) -> None:
@@ -67,7 +67,7 @@ def _require_own_forward(kind: type) -> None:
     owner = next(base for base in kind.__mro__ if "forward" in vars(base))
     compiled_as = inspect.unwrap(vars(owner)["forward"]).__code__.co_qualname
     if owner is not nn.Module and compiled_as != f"{owner.__qualname__}.forward":
-        raise Modified(f"{kind.__name__}.forward has been patched")
+        raise NotFusable(f"{kind.__name__}.forward has been patched")
 
 
 def _collect(function: Any, name: str, functions: list[object]) -> None:
@@ -79,7 +79,7 @@ def _collect(function: Any, name: str, functions: list[object]) -> None:
     if function in functions:
         return
     if not is_stock(function):
-        raise Modified(f"{name} has been patched")
+        raise NotFusable(f"{name} has been patched")
     functions.append(function)
     inner = inspect.unwrap(function)
     if isinstance(inner, FunctionType) and _is_layer_code(inner):

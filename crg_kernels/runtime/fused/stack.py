@@ -1,101 +1,135 @@
-"""Recognises a decoder that is exactly Llama-shaped. The weights stay in the model's own modules."""
+"""Recognises a decoder whose modules can be bypassed, and holds its graph."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import DynamicCache
-from transformers.activations import SiLUActivation
 
 from crg_kernels.models.anatomy import MROPE_DECODERS, Anatomy
-from crg_kernels.runtime.fused.provenance import Modified, stock_code
+from crg_kernels.runtime.fused import lora
+from crg_kernels.runtime.fused.families import FAMILIES
+from crg_kernels.runtime.fused.graph import Graph
+from crg_kernels.runtime.fused.operations import Op, Value
+from crg_kernels.runtime.fused.provenance import NotFusable, stock_code
 
-_PLAIN_MODULES = (nn.Linear, nn.SiLU, SiLUActivation, nn.Embedding, nn.ModuleList)
+_PLAIN_MODULES = (nn.Linear, nn.SiLU, nn.Embedding, nn.ModuleList)
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head")
-_NORMS = ("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm", "norm")
-# By a module's name: how its class's name may end, and the tensors that it may hold.
-_PARTS: dict[str, tuple[tuple[str, ...], set[str]]] = {
-    "": (("Model",), set()),
-    "rotary_emb": (("RotaryEmbedding",), {"inv_freq", "original_inv_freq"}),
-    "embed_tokens": (("Embedding",), {"weight"}),
-    "layers": (("ModuleList",), set()),
-    "layer": (("DecoderLayer",), set()),
-    "self_attn": (("Attention",), set()),
-    "mlp": (("MLP",), set()),
-    "act_fn": (("SiLU", "SiLUActivation"), set()),
-    **dict.fromkeys(_PROJECTIONS, (("Linear",), {"weight", "bias"})),
-    **dict.fromkeys(_NORMS, (("RMSNorm",), {"weight"})),
+# By the end of a module's name: how its class's name may end, and how those of its tensors may.
+_PARTS: dict[tuple[str, ...], tuple[tuple[str, ...], tuple[str, ...]]] = {
+    ("decoder",): (("Model",), ()),
+    ("rotary_emb",): (("RotaryEmbedding",), ("inv_freq",)),
+    ("embed_tokens", "embed_tokens_per_layer"): (("Embedding",), ("weight", "embed_scale")),
+    ("layers",): (("ModuleList",), ()),
+    tuple("0123456789"): (("DecoderLayer",), ("layer_scalar",)),
+    ("self_attn",): (("Attention",), ()),
+    ("mlp",): (("MLP",), ()),
+    ("act_fn",): (("",), ()),
+    ("_proj", "_projection", "_gate", "lm_head"): (("Linear",), ("weight", "bias")),
+    ("norm",): (("RMSNorm",), ("weight",)),
 }
 
 
-class NotFusable(Exception):
-    """The general decoder must run; the message says why."""
-
-
 class Stack:
-    """A decoder's layers and sizes. Raises NotFusable if bypassing its modules could change a result."""
+    """Raises NotFusable if bypassing the decoder's modules could change a result."""
 
     def __init__(self, anatomy: Anatomy) -> None:
-        decoder, self.head, self.norm = anatomy.decoder, anatomy.head, anatomy.norm
-        if not anatomy.is_llama_shaped:
-            raise NotFusable(f"{type(decoder).__name__} is not a Llama, Mistral, Qwen2 or Qwen3 decoder")
-        _require_known_parts(anatomy)
-        modules = [*decoder.modules(), self.head]
-        try:
-            code = stock_code([anatomy.model, anatomy.model.base_model, *modules])
-        except Modified as error:
-            raise NotFusable(str(error)) from error
-        weights = [x for module in modules for x in module._parameters.values() if x is not None]
+        self._decoder = decoder = anatomy.decoder
+        kind = type(decoder)
+        if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
+            raise NotFusable(f"{kind.__name__} is not a Llama, Mistral, Qwen2, Qwen3 or Gemma decoder")
+        self._family = FAMILIES[kind.__name__]
+        parts = list(_checked_parts(anatomy))
+        code = stock_code(
+            [anatomy.model, anatomy.model.base_model, *decoder.modules(), *anatomy.head.modules()]
+        )
+        weights = [x for module in parts for x in module._parameters.values() if x is not None]
         self.device, self.dtype = weights[0].device, weights[0].dtype
-        expected = (nn.Parameter, self.device, self.dtype, 1)
-        if any((type(x), x.device, x.dtype, x.stride(-1)) != expected for x in weights):
+        if not all(self._is_plain(x) and x.dtype == self.dtype for x in weights):
             raise NotFusable("its weights are not plain tensors of one dtype on one device")
         if self.device.type not in ("cpu", "cuda"):
             raise NotFusable(f"it is on {self.device.type}")
         if torch.is_autocast_enabled(self.device.type):
             raise NotFusable("autocast is on")
+        for rope_type in _LENGTH_DEPENDENT_ROPE:
+            if rope_type in str(decoder.rotary_emb.rope_type):
+                raise NotFusable(f"its {rope_type} RoPE changes with the length")
 
-        self.layers: list[Any] = anatomy.layers[: decoder.config.num_hidden_layers]
-        self.embed, self.rotary = decoder.get_input_embeddings(), decoder.rotary_emb
-        attention = self.layers[0].self_attn
-        if attention.training and attention.attention_dropout:
-            raise NotFusable("it is in training mode, with dropout")
-        if any(kind in self.rotary.rope_type for kind in _LENGTH_DEPENDENT_ROPE):
-            raise NotFusable(f"its {self.rotary.rope_type} RoPE changes with the length")
-        if len({tuple(x.shape for x in layer.parameters()) for layer in self.layers}) > 1:
-            raise NotFusable("its layers differ in shape")
-        self.hidden, self.vocabulary = self.head.in_features, len(self.head.weight)
-        self.inner, self.head_size = len(self.layers[0].mlp.up_proj.weight), attention.head_dim
-        self.heads, self.kv_heads = (
-            len(x.weight) // self.head_size for x in (attention.q_proj, attention.k_proj)
-        )
-        self.mrope = type(decoder).__name__ in MROPE_DECODERS
-        self.norms_qk = hasattr(attention, "q_norm")
-        self.windows = [getattr(x, "sliding_window", 0) for x in DynamicCache(config=decoder.config).layers]
+        self.heads, self.mrope = anatomy.heads, kind.__name__ in MROPE_DECODERS
+        self.graph = self._graph(anatomy)
+        if any(op.out.width != self.heads * op.head_size for op in self.graph.attention_of.values()):
+            raise NotFusable("some of its heads have been removed")
         # A captured pass holds all of these by value.
-        self.fingerprint = (
-            [(x.data_ptr(), x.shape, x.stride()) for x in weights],
-            [(id(x), vars(x).get("variance_epsilon"), vars(x).get("scaling")) for x in modules],
-            (self.device, self.dtype, self.windows),
-            code,
-        )
+        operations = [self._identity(op) for stage in self.graph.stages for op in stage]
+        self.fingerprint = (operations, list(map(id, parts)), self.device, self.dtype, code)
+
+    def inputs(self, ids: Tensor | None, embeddings: Tensor | None = None) -> Tensor:
+        """The graph's inputs side by side, [B, width], from ids [B, 1] or embeddings [B, 1, hidden]."""
+        if embeddings is None:
+            embeddings = self._decoder.embed_tokens(ids)
+        return self._family.inputs(self._decoder, ids, embeddings)[:, 0]
+
+    def angles(self, positions: Tensor, like: Tensor) -> Tensor:
+        """RoPE's cosines and sines [B, T, 2, angle]."""
+        tables = []
+        for layer_type, columns in self.graph.angle_columns.items():
+            cos, sin = self._decoder.rotary_emb(like, positions, *filter(None, [layer_type]))
+            tables.append(torch.stack([cos, sin], 2)[..., : columns.stop - columns.start])
+        return torch.cat(tables, -1)
+
+    def _graph(self, anatomy: Anatomy) -> Graph:
+        config = self._decoder.config
+        windows = [getattr(layer, "sliding_window", 0) for layer in DynamicCache(config=config).layers]
+        graph = Graph(config.hidden_size, self._family.norm_offset, windows)
+        hidden = graph.inputs[0]
+        for layer in anatomy.layers[: config.num_hidden_layers]:
+            graph.start_stage()
+            hidden = self._family.layer(graph, layer, hidden)
+        graph.start_stage()
+        graph.linear(anatomy.head, graph.norm(anatomy.norm, hidden))
+        return graph
+
+    def _is_plain(self, weight: Tensor) -> bool:
+        is_tensor = type(weight) in (nn.Parameter, Tensor)
+        return is_tensor and weight.device == self.device and weight.stride(-1) == 1
+
+    def _identity(self, op: Op) -> list[object]:
+        identity: list[object] = [type(op)]
+        for field in vars(op).values():
+            if isinstance(field, Tensor):
+                if not self._is_plain(field):
+                    raise NotFusable("its adapters are not plain tensors on its device")
+                identity.append((field.data_ptr(), field.shape, field.stride(), field.dtype))
+            elif not isinstance(field, Value | tuple):
+                identity.append(field)
+        return identity
 
 
-def _require_known_parts(anatomy: Anatomy) -> None:
+def _checked_parts(anatomy: Anatomy) -> Iterator[nn.Module]:
     """Each module must be of the kind that its name stands for, and hold nothing that we do not read."""
-    family = type(anatomy.decoder).__module__
-    for path, module in (*anatomy.decoder.named_modules(), ("lm_head", anatomy.head)):
-        name = path.rpartition(".")[2]
-        part = _PARTS.get("layer" if name.isdecimal() else name)
-        if part is None:
-            raise NotFusable(f"it has an added module, {path}")
-        endings, tensors = part
-        kind = type(module)
-        shipped = kind in _PLAIN_MODULES or kind.__module__ == family
-        if not shipped or not kind.__name__.endswith(endings):
-            raise NotFusable(f"its {name} is a {kind.__module__}.{kind.__name__}")
-        if added := {*module._parameters, *module._buffers} - tensors:
-            raise NotFusable(f"its {kind.__name__} has an added tensor, {min(added)}")
     if any(module.layer_idx != index for index, module in anatomy.attention.items()):
         raise NotFusable("its layers have been removed, repeated or reordered")
+    homes = (type(anatomy.decoder).__module__, "transformers.activations")
+    for path, module in (*_named_parts(anatomy.decoder, ""), *_named_parts(anatomy.head, "lm_head")):
+        name, kind = path.rpartition(".")[2] or "decoder", type(module)
+        part = next((part for endings, part in _PARTS.items() if name.endswith(endings)), None)
+        if part is None:
+            raise NotFusable(f"it has an added module, {path}")
+        class_endings, tensor_endings = part
+        is_shipped = kind in _PLAIN_MODULES or kind.__module__ in homes
+        if not is_shipped or not kind.__name__.endswith(class_endings):
+            raise NotFusable(f"its {name} is a {kind.__module__}.{kind.__name__}")
+        for tensor in (*module._parameters, *module._buffers):
+            if not tensor.endswith(tensor_endings):
+                raise NotFusable(f"its {kind.__name__} has an added tensor, {tensor}")
+        yield module
+
+
+def _named_parts(module: Any, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, with a LoRA layer's base in its place."""
+    if lora.is_lora(module):
+        module = module.base_layer
+    yield path, module
+    for name, child in module.named_children():
+        yield from _named_parts(child, f"{path}.{name}".lstrip("."))

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from crg_kernels import meter
-from crg_kernels.ops import TEXT, Kernels
+from crg_kernels.ops import Kernels
+from crg_kernels.runtime.fused.cache import KeyValueCache
 from crg_kernels.runtime.fused.passes import Passes, Sizes
 from crg_kernels.runtime.fused.stack import Stack
 from crg_kernels.runtime.interface import DecoderSpec
@@ -26,7 +27,7 @@ Region = Callable[[Kernels], None]
 class Workspace(Passes):
     """One request at a time runs in it."""
 
-    angle_table: Tensor  # [seat, capacity, 2, D / 2]: RoPE's cosines and sines.
+    angle_table: Tensor  # [seat, capacity, 2, angle]: RoPE's cosines and sines.
 
     def __init__(self, stack: Stack, kernels: Kernels, sizes: Sizes) -> None:
         with torch.inference_mode(False):
@@ -45,20 +46,16 @@ class Workspace(Passes):
         is_too_roomy = self.capacity > capacity * (1 if self.kernels.name == "torch" else 8)
         if capacity <= self.capacity and (keep or not is_too_roomy):
             return False
-        stack, seats = self.stack, self.sizes.seats
-        old = (self.cache, self.kinds) if keep else None
+        old = self.cache if keep else None
         self._captured.clear()
-        self.capacity, self.cache = 0, self.logits.new_empty(0)
+        self.capacity = 0
+        vars(self).pop("cache", None)  # Its memory is free for the next, unless its entries must be kept.
         with torch.inference_mode(False):
-            shape = (len(stack.layers), 2, seats, stack.kv_heads, capacity, stack.head_size)
-            self.cache = torch.empty(shape, dtype=stack.dtype, device=stack.device)
-            self.kinds = self.cache.new_full((seats, capacity), TEXT, dtype=torch.int8)
-            self.angle_table = self.angles.new_zeros((seats, capacity, *self.angles.shape[1:]))
+            self.cache = KeyValueCache(self.stack, self.live, self.sizes.seats, capacity)
+            self.angle_table = self.angles.new_zeros((self.sizes.seats, capacity, *self.angles.shape[1:]))
         self.capacity = capacity
         if old is not None:
-            old_cache, old_kinds = old
-            self.cache[..., : old_kinds.shape[1], :] = old_cache
-            self.kinds[:, : old_kinds.shape[1]] = old_kinds
+            self.cache.copy_from(old)
         return True
 
     def run_lower_layers(self, rows: int) -> None:

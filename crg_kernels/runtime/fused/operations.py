@@ -1,0 +1,185 @@
+"""The operations that a decoder layer is made of, each with its forward and its input gradient.
+
+Rows are independent, and a `Value` stands for one vector in each.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from crg_kernels.ops import Attention, Kernels
+
+
+@dataclass(eq=False)
+class Value:
+    width: int
+    is_fp32: bool = False  # At least, whatever the dtype of the other activations.
+
+
+class Rows(Protocol):
+    """The rows that a pass runs on."""
+
+    kernels: Kernels
+    splits: bool  # Whether attention keeps its two routes apart, for the backward pass.
+
+    @property
+    def seats(self) -> Tensor | None:
+        """Each row's, unless there is only one."""
+
+    def __getitem__(self, value: Value) -> Tensor: ...
+
+    def batched(self, x: Tensor, *shape: int) -> Tensor:
+        """[rows, width] as [B, R, *shape]."""
+
+    def angles(self, columns: slice) -> tuple[Tensor, Tensor]: ...
+
+    def attention(self, op: "RouteAttention") -> Attention: ...
+
+    def effects(self, layer: int) -> Tensor: ...
+
+
+class Target(NamedTuple):
+    """Where an input's gradient goes."""
+
+    tensor: Tensor
+    accumulate: bool
+
+
+@dataclass(eq=False)
+class Op:
+    inputs: tuple[Value, ...]
+    out: Value
+    residual: Value | None  # It is added to the result.
+
+    can_accumulate = True  # Whether `backward` can add to a gradient that is already there.
+
+    @property
+    def saved(self) -> tuple[Value, ...]:
+        """What `backward` reads."""
+        return ()
+
+    def forward(self, rows: Rows) -> None:
+        raise NotImplementedError
+
+    def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Linear(Op):
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, rows: Rows) -> None:
+        residual = rows[self.residual] if self.residual else None
+        rows.kernels.linear(rows[self.inputs[0]], self.weight, rows[self.out], self.bias, residual)
+
+    def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
+        rows.kernels.linear_backward(grad, self.weight, *targets[0])
+
+
+@dataclass(eq=False)
+class Scale(Op):
+    factor: float
+
+    def forward(self, rows: Rows) -> None:
+        rows.kernels.scale(rows[self.inputs[0]], self.factor, rows[self.out])
+
+    def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
+        rows.kernels.scale(grad, self.factor, *targets[0])
+
+
+@dataclass(eq=False)
+class RMSNorm(Op):
+    weight: Tensor
+    eps: float
+    offset: float
+
+    @property
+    def saved(self) -> tuple[Value, ...]:
+        return self.inputs
+
+    def forward(self, rows: Rows) -> None:
+        rows.kernels.rms_norm(rows[self.inputs[0]], self.weight, self.eps, rows[self.out], self.offset)
+        if self.residual:
+            rows.kernels.scale(rows[self.residual], 1.0, rows[self.out], accumulate=True)
+
+    def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
+        out, accumulate = targets[0]
+        x = rows[self.inputs[0]]
+        rows.kernels.rms_norm_backward(grad, x, self.weight, self.eps, out, accumulate, self.offset)
+
+
+@dataclass(eq=False)
+class Rope(Op):
+    """It has no inputs: it rotates `out` in place, and its backward rotates that gradient back."""
+
+    columns: slice  # Of a row's angles.
+
+    def forward(self, rows: Rows) -> None:
+        rows.kernels.rope(rows[self.out], *rows.angles(self.columns))
+
+    def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
+        rows.kernels.rope(grad, *rows.angles(self.columns), inverse=True)
+
+
+@dataclass(eq=False)
+class GatedActivation(Op):
+    """Its inputs are the gate and the value."""
+
+    kernel: str  # "swiglu" or "geglu".
+
+    can_accumulate = False
+
+    @property
+    def saved(self) -> tuple[Value, ...]:
+        return self.inputs
+
+    def forward(self, rows: Rows) -> None:
+        gate, up = self.inputs
+        getattr(rows.kernels, self.kernel)(rows[gate], rows[up], rows[self.out])
+
+    def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
+        (gate, up), (d_gate, d_up) = self.inputs, targets
+        getattr(rows.kernels, f"{self.kernel}_backward")(
+            grad, rows[gate], rows[up], d_gate.tensor, d_up.tensor
+        )
+
+
+@dataclass(eq=False)
+class RouteAttention(Op):
+    """Its inputs are a row's query, key and value. Its backward also yields the effects."""
+
+    routes: Value
+    stats: Value
+    layer: int
+    cached_layer: int  # The layer whose keys and values it reads, which is its own unless it shares them.
+    head_size: int
+    scale: float
+    window: int
+    softcap: float
+
+    can_accumulate = False
+
+    @property
+    def saved(self) -> tuple[Value, ...]:
+        return (*self.inputs, self.routes, self.stats)
+
+    def forward(self, rows: Rows) -> None:
+        routes, stats = self._softmax(rows) if rows.splits else (None, None)
+        out = self.by_head(rows, rows[self.out])
+        rows.kernels.attention(rows.attention(self), out, routes, stats, rows.seats)
+
+    def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
+        routes, stats = self._softmax(rows)
+        dq, dk, dv = (self.by_head(rows, target.tensor) for target in targets)
+        inputs, grad, effects = rows.attention(self), self.by_head(rows, grad), rows.effects(self.layer)
+        rows.kernels.attention_backward(inputs, grad, routes, stats, effects, dq, dk, dv, rows.seats)
+
+    def by_head(self, rows: Rows, x: Tensor) -> Tensor:
+        return rows.batched(x, -1, self.head_size)
+
+    def _softmax(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        return rows.batched(rows[self.routes], -1, 2, self.head_size), rows.batched(rows[self.stats], -1, 2)
