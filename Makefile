@@ -23,7 +23,8 @@ test-newest: .venv/with-dev .venv/lmms-eval
 # The newer packages underneath name pytest plug-ins that their older releases lack.
 test-oldest: .venv/with-dev .oldest/installed
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -p xdist -m "not checkpoint" -k "not cpu-" \
-		$(addprefix --ignore=tests/,evaluation jobs/test_jobs.py explain/test_page.py test_lmms_eval.py)
+		$(addprefix --ignore=tests/,evaluation explain/test_page.py test_examples.py test_lmms_eval.py) \
+		$(patsubst %,--ignore=tests/jobs/test_%.py,jobs outputs requests resuming)
 
 # Builds a copy of the package, so that the extension in the checkout stays the fast one.
 sanitize: .venv/with-dev

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import peft
 import pytest
 import torch
 import transformers
@@ -121,10 +122,67 @@ def test_the_default(compare, photos, size, case):
 
 
 @each_model
+def test_the_headline(compare, photos, size):
+    """Both methods beside one stock run."""
+    _, methods, ask = prepared(size)
+    tokens = dict.fromkeys(("stock", "ungated", "default", "gated"), TOKENS)
+    race(methods, ask(photos[:1]), dict.fromkeys(tokens, 16))
+
+    def one_round(index):
+        figures = race(methods, ask([photos[index]]), tokens)
+        return figures | {"stock / default": figures["stock"] / figures["default"]}
+
+    compare(one_round, 3)
+
+
+@each_model
+def test_a_whole_call(compare, photos, size):
+    """Seconds, with the model's own vision tower and prefill."""
+    model, processor = workload.load(workload.MODELS[size], torch.bfloat16)
+    model.generation_config.eos_token_id = None
+    methods = {
+        "stock": timing.through_generate(model),
+        "default": timing.gated_runner(model, crg.CRGConfig(), processor),
+        "gated": timing.gated_runner(model, PAPER),
+    }
+
+    def one_round(index):
+        runs = {
+            name: run(workload.ask(processor, [photos[index]], model), TOKENS)
+            for name, run in methods.items()
+        }
+        return {name: run.first_token + run.per_token * (TOKENS - 1) for name, run in runs.items()}
+
+    compare(one_round, 1)
+
+
+@each_model
+def test_lora(compare, photos, size):
+    """Unmerged adapters of rank 16 on all of the decoder's projections, under every method and stock."""
+    plain, _, ask = prepared(size)
+    model, processor = timing.twin(plain), transformers.AutoProcessor.from_pretrained(plain.name_or_path)
+    peft.get_peft_model(
+        model, peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*text_model.*_proj")
+    ).eval()
+    methods = {
+        "stock": timing.through_generate(model),
+        "default": timing.gated_runner(model, crg.CRGConfig(), processor),
+        "gated": timing.gated_runner(model, PAPER),
+    }
+    race(methods, ask(photos[:1]), {"default": 16, "gated": 16})
+
+    def one_round(index):
+        figures = race(methods, ask([photos[index]]), {"stock": 32, "default": TOKENS, "gated": TOKENS})
+        return figures | {"stock / default": figures["stock"] / figures["default"]}
+
+    compare(one_round, 3)
+
+
+@each_model
 def test_a_users_method(compare, photos, size):
     _, methods, ask = prepared(size)
     race(methods, ask(photos[:1]), {"own": 32, "gated": 32})
-    compare(lambda index: race(methods, ask([photos[index]]), {"own": TOKENS, "gated": TOKENS}), 7)
+    compare(lambda index: race(methods, ask([photos[index]]), {"own": TOKENS, "gated": TOKENS}), 5)
 
 
 @each_model
