@@ -20,7 +20,7 @@ def differentiated(ops: Sequence[Op]) -> list[Op]:
 
 
 class Backward:
-    """From `last_gradient`, that of the last operation's output. `new_buffer` takes a width."""
+    """From `last_gradient`, that of the last output, which it leaves intact. `new_buffer` takes a width."""
 
     def __init__(self, ops: Sequence[Op], last_gradient: Tensor, new_buffer: Callable[[int], Tensor]) -> None:
         self._ops = list(reversed(ops))
@@ -37,7 +37,7 @@ class Backward:
                     self.gradients[value] = free[value.width].pop() if reuses else new_buffer(value.width)
             if op.residual in self._wanted and op.residual not in self.gradients:
                 self.gradients[op.residual] = self.gradients[op.out]  # They are equal so far.
-            elif op.inputs and op.out not in lasting:
+            elif op.inputs and op.out not in lasting and self.gradients[op.out] is not last_gradient:
                 free[op.out.width].append(self.gradients[op.out])
 
     def run(self, rows: Rows, count: int) -> None:
