@@ -15,7 +15,7 @@ from crg_kernels.models import four_bit
 _ATTENTION_NAMES = ("self_attn", "attention")
 _FINAL_NORM_NAMES = ("norm", "embedding_norm", "final_layernorm")
 MROPE_DECODERS = ("Qwen2VLTextModel", "Qwen2_5_VLTextModel", "Qwen3VLTextModel")
-_LLAMA_SHAPED_DECODERS = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", *MROPE_DECODERS)
+LLAMA_SHAPED_DECODERS = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", *MROPE_DECODERS)
 
 
 def unwrap(model: Any) -> Any:
@@ -79,7 +79,7 @@ class Anatomy:
     @property
     def is_llama_shaped(self) -> bool:
         kind = type(self.decoder)
-        return kind.__name__ in _LLAMA_SHAPED_DECODERS and kind.__module__.startswith("transformers.models.")
+        return kind.__name__ in LLAMA_SHAPED_DECODERS and kind.__module__.startswith("transformers.models.")
 
     def attention_between(self, first: int, last: int) -> tuple[int, ...]:
         """The attention layers in a range of decoder layers."""

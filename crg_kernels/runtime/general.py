@@ -1,6 +1,6 @@
 """The decoder for any model: its own modules, with autograd, one position at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -17,7 +17,7 @@ from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops.contract import wide_dtype
 from crg_kernels.runtime import routing
-from crg_kernels.runtime.interface import DecoderSpec, Probe
+from crg_kernels.runtime.interface import DecoderSpec, Probe, Transform
 
 
 class GeneralDecoder(routing.Handler):
@@ -28,7 +28,7 @@ class GeneralDecoder(routing.Handler):
 
     attends = lockstep = True
 
-    def __init__(self, anatomy: Anatomy, spec: DecoderSpec, transform: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, anatomy: Anatomy, spec: DecoderSpec, transform: Transform) -> None:
         self._anatomy, self._spec, self._transform = anatomy, spec, transform
         has_gates = spec.effects or spec.gated_forward
         self._replayed = set(anatomy.layers[spec.layers[0] :]) if has_gates else set()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from crg_kernels.models.anatomy import MROPE_DECODERS
+from crg_kernels.models.anatomy import LLAMA_SHAPED_DECODERS
 from crg_kernels.runtime.fused.graph import Graph
 from crg_kernels.runtime.fused.operations import Value
 
@@ -95,9 +95,7 @@ class Family(NamedTuple):
 
 # By the class of the decoder.
 FAMILIES = {
-    **dict.fromkeys(
-        ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", *MROPE_DECODERS), Family(_llama)
-    ),
+    **dict.fromkeys(LLAMA_SHAPED_DECODERS, Family(_llama)),
     "GemmaModel": Family(_llama, norm_offset=1.0),
     "Gemma2Model": Family(_gemma2, norm_offset=1.0),
     "Gemma3TextModel": Family(_gemma3, norm_offset=1.0),
