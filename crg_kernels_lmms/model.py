@@ -10,8 +10,9 @@ from PIL.Image import Image
 from tqdm import tqdm
 
 from crg_kernels import InputError, NumericalError, UnsupportedError
+from crg_kernels.defaults import DEFAULT_MODEL
 from crg_kernels.hf.generate import prepare_call
-from crg_kernels.hf.loading import DEFAULT_MODEL, Checkpoint
+from crg_kernels.hf.loading import Checkpoint
 from crg_kernels.hf.options import GREEDY
 from crg_kernels.inputs.images import as_shown
 from crg_kernels.jobs.driver import Driver, Outcome, Task, answer_of

@@ -1,4 +1,4 @@
-"""The `crg` command."""
+"""The `crg` command. Each command imports what is slow to load in its body, so that --help does not."""
 
 import typer
 

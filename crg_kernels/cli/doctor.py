@@ -2,14 +2,10 @@
 
 from typing import Annotated, Any
 
-import torch
 import typer
 
 from crg_kernels.cli.terminal import AsJson, print_json
-from crg_kernels.hf.loading import find_device
 from crg_kernels.io.text import printable
-from crg_kernels.ops.backends import choose
-from crg_kernels.profiling.machine import describe
 
 FORMAT_VERSION = 1
 
@@ -19,8 +15,12 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Say which backend runs here, and why."""
+    import torch
+
+    from crg_kernels.profiling.machine import describe
+
     names = [device] if device else ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    devices = [_examine(find_device(name)) for name in names]
+    devices = [_examine(name) for name in names]
     machine = describe(torch.device("cpu"))
     if as_json:
         print_json({"format_version": FORMAT_VERSION, "machine": machine, "devices": devices})
@@ -38,7 +38,14 @@ def doctor(
         typer.echo(f"The Triton backend is not in use, because torch {why}.")
 
 
-def _examine(device: torch.device) -> dict[str, Any]:
+def _examine(device_name: str) -> dict[str, Any]:
+    import torch
+
+    from crg_kernels.hf.loading import find_device
+    from crg_kernels.ops.backends import choose
+    from crg_kernels.profiling.machine import describe
+
+    device = find_device(device_name)
     choices = {name: choose(device, getattr(torch, name)) for name in ("float32", "bfloat16", "float16")}
     dtypes = {
         name: {

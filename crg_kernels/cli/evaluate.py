@@ -11,14 +11,12 @@ from crg_kernels.cli.data import BenchmarkName, Data, Images, Limit, Photos
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import BatchSize, FeatureFolder, Prompt, Session
 from crg_kernels.cli.terminal import AsJson, print_json, report_failures, show
-from crg_kernels.config import SPEED_SETTINGS
+from crg_kernels.defaults import BATCH_SIZE, DEFAULT_PRESET, DEFAULT_PROMPT
 from crg_kernels.errors import InputError
-from crg_kernels.evaluation import estimator, tables, tuning
-from crg_kernels.evaluation.results import Report
-from crg_kernels.inputs.chat import DEFAULT_PROMPT
+from crg_kernels.evaluation import tables
+from crg_kernels.evaluation.tables import Report
+from crg_kernels.extras import extras_without
 from crg_kernels.io.outputs import is_stream
-from crg_kernels.jobs.identity import model_settings
-from crg_kernels.jobs.resumable import BATCH_SIZE
 
 AGREEMENT_VERSION = 1
 Skip = Annotated[int, typer.Option(min=0, help="Leave out this many images first, such as those tuned on.")]
@@ -63,7 +61,7 @@ def tune(
     images: Images,
     output: Annotated[
         Path, typer.Option(help="The preset to write. The answers go in a folder beside it.", dir_okay=False)
-    ] = tuning.DEFAULT_PRESET,
+    ] = DEFAULT_PRESET,
     trials: Annotated[int, typer.Option(min=1, help="The settings to try.")] = 20,
     limit: Limit = None,
     prompt: Prompt = DEFAULT_PROMPT,
@@ -76,7 +74,9 @@ def tune(
 ) -> None:
     """Search settings on half of the labelled photos, and keep the best if it wins on the other half."""
     report = _call(evaluation.tune, locals(), method=session.only_method())
-    _finish(report, tuning.blocks, f"To use the result, pass --preset {output}.", as_json, is_stream(output))
+    from crg_kernels.evaluation.tuning import blocks
+
+    _finish(report, blocks, f"To use the result, pass --preset {output}.", as_json, is_stream(output))
 
 
 @with_options(Photos)
@@ -140,7 +140,8 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Score answers that any tool made. No model is loaded."""
-    report = evaluation.score(benchmark, answers, method=method, subset=subset, **vars(data))
+    with extras_without("torch", "scipy", "sklearn"):  # spaCy and NLTK would load these and not use them.
+        report = evaluation.score(benchmark, answers, method=method, subset=subset, **vars(data))
     if as_json:
         print_json(report)
     else:
@@ -158,6 +159,10 @@ def agreement(
     as_json: AsJson = False,
 ) -> None:
     """Compare the first-order effects with the exact ones, as in the paper's Tables 10 and 11."""
+    from crg_kernels.config import SPEED_SETTINGS
+    from crg_kernels.evaluation import estimator
+    from crg_kernels.jobs.identity import model_settings
+
     if session.method or session.settings.keys() - {"layers", "preset", "objective", *SPEED_SETTINGS}:
         raise InputError("No method runs here, so of a method's settings only --layers applies.")
     checkpoint, one_tile = session.checkpoint, session.one_tile

@@ -8,11 +8,7 @@ import typer
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import CalibrationFile, Prompt, Session
 from crg_kernels.cli.terminal import AsJson, print_json, show
-from crg_kernels.explain import inspection
-from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
-from crg_kernels.explain.trace import FORMAT_VERSION, format_of
-from crg_kernels.inputs.chat import DEFAULT_PROMPT
-from crg_kernels.inputs.images import load_image
+from crg_kernels.defaults import DEFAULT_PROMPT
 from crg_kernels.io.outputs import is_stream, require_writable
 
 
@@ -26,13 +22,18 @@ def inspect(
         typer.Option(help="An .html, .safetensors or .csv file. Repeatable. Default: report.html."),
     ] = None,
     answer: Annotated[str | None, typer.Option(help="Explain this text, instead of generating one.")] = None,
-    max_new_tokens: Annotated[
-        int, typer.Option(min=1, max=inspection.MOST_TOKENS, help="The longest answer.")
-    ] = 128,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
     calibration: CalibrationFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a page that shows why each word of an answer was said."""
+    from crg_kernels.explain import inspection
+    from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
+    from crg_kernels.explain.trace import FORMAT_VERSION, format_of
+    from crg_kernels.inputs.images import load_image
+
+    if max_new_tokens > inspection.MOST_TOKENS:
+        raise typer.BadParameter(f"It is at most {inspection.MOST_TOKENS}.", param_hint="--max-new-tokens")
     config = session.config()
     output = output or [Path("report.html")]
     for path in output:

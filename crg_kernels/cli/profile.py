@@ -12,12 +12,9 @@ from rich.progress import track
 from crg_kernels.cli.options import with_options
 from crg_kernels.cli.session import Prompt, Session
 from crg_kernels.cli.terminal import AsJson, console, print_json, show
+from crg_kernels.defaults import DEFAULT_PROMPT
 from crg_kernels.evaluation.tables import Grid
-from crg_kernels.inputs.chat import DEFAULT_PROMPT
-from crg_kernels.inputs.images import load_image
 from crg_kernels.io.outputs import Format, require_writable, write_file
-from crg_kernels.jobs.selection import title
-from crg_kernels.profiling import profile as analysis
 
 
 @with_options(Session)
@@ -33,6 +30,10 @@ def profile(
     as_json: AsJson = False,
 ) -> None:
     """Time a method's decoding by phase, beside stock generate and the plain PyTorch reference."""
+    from crg_kernels.inputs.images import load_image
+    from crg_kernels.jobs.selection import title
+    from crg_kernels.profiling import profile as analysis
+
     if trace:
         require_writable(trace, Format.CHROME_TRACE)
     config, photo = session.config(), load_image(image)

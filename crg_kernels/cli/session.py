@@ -3,17 +3,16 @@
 import ast
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from crg_kernels.cli.options import option_in
-from crg_kernels.config import CRGConfig
+from crg_kernels.defaults import DEFAULT_MODEL
 from crg_kernels.errors import InputError
-from crg_kernels.hf.loading import DEFAULT_MODEL, Checkpoint
-from crg_kernels.jobs.selection import select_one
-from crg_kernels.methods import RouteGating
-from crg_kernels.ops import Backend
+
+if TYPE_CHECKING:
+    from crg_kernels.config import CRGConfig
 
 Prompt = Annotated[str, typer.Option(help="What to ask about the image.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Requests decoded together.")]
@@ -64,11 +63,16 @@ class Session:
     ] = None
     trigger: Annotated[Literal["all", "first", "content"] | None, _setting("Which tokens are gated.")] = None
     word: Annotated[list[str] | None, _setting("Gate only this word. Repeat it for more.")] = None
-    backend: Annotated[Backend | None, _setting("Which kernels run.")] = None
+    backend: Annotated[Literal["auto", "triton", "cpu", "torch"] | None, _setting("Which kernels run.")] = (
+        None
+    )
     lookahead: Annotated[int | None, _setting("The most tokens probed before a check. Default: auto.")] = None
     decoder: Annotated[Literal["auto", "fused", "general"] | None, _setting("Which decoder runs.")] = None
 
     def __post_init__(self) -> None:
+        from crg_kernels.hf.loading import Checkpoint
+        from crg_kernels.methods import RouteGating
+
         given = [(x.name, getattr(self, x.name)) for x in fields(self) if x.name not in _NOT_SETTINGS]
         given = [(name, value) for name, value in given if value is not None]
         if self.conflicts:
@@ -89,7 +93,9 @@ class Session:
             raise InputError("Only crg eval and crg generate --compare take more than one --method.")
         return self.method[0] if self.method else None
 
-    def config(self) -> CRGConfig:
+    def config(self) -> "CRGConfig":
+        from crg_kernels.jobs.selection import select_one
+
         return select_one(self.only_method(), self.settings)
 
 

@@ -1,7 +1,5 @@
 """Hallucination benchmarks, controls, tuning and calibration. Most of it needs the [eval] extra."""
 
-from crg_kernels.evaluation.calibrating import calibrate
-from crg_kernels.evaluation.comparison import evaluate, score
-from crg_kernels.evaluation.tuning import tune
+import lazy_loader
 
-__all__ = ["calibrate", "evaluate", "score", "tune"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,20 +1,20 @@
-"""Comparing methods on a benchmark, and scoring answers that already exist."""
+"""Comparing methods on a benchmark."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from crg_kernels.defaults import BATCH_SIZE
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation import tables
-from crg_kernels.evaluation.results import ANSWERS, Report, Results
-from crg_kernels.evaluation.study import Study, open_benchmark, sample
+from crg_kernels.evaluation.benchmarks import open_benchmark
+from crg_kernels.evaluation.results import ANSWERS, Results
+from crg_kernels.evaluation.study import Study, sample
+from crg_kernels.evaluation.tables import Report
 from crg_kernels.extras import require_extra
-from crg_kernels.io.records import read_rows
-from crg_kernels.jobs.resumable import BATCH_SIZE, ResumableJob
-from crg_kernels.jobs.selection import BY_SETTINGS, GREEDY, Choice, select
-from crg_kernels.methods import RouteContrast, RouteGating
+from crg_kernels.jobs.resumable import ResumableJob
+from crg_kernels.jobs.selection import GREEDY, Choice, select
 
-SCORE_VERSION = 1
 _PILOT_BYTES = 2**29  # For the prefills on which the random heads are matched.
 
 
@@ -63,26 +63,3 @@ def evaluate(
     with results.opened(configs):
         found = results.compare(configs, random_heads)
         return found and results.save(found, {"skip": skip, "prompt": prompt}, tables.blocks)
-
-
-def score(
-    benchmark: str, answers: str | Path, *, method: str | None = None, subset: bool = False, **sources: Any
-) -> Report:
-    """The metrics of answers that any tool made, with those of each split or task under "parts".
-
-    `method` is a label in a file from `evaluate`. `subset` allows items that have no answer.
-    """
-    answers = Path(answers)
-    if benchmark == "mme" and not sources.get("labels"):  # Its answer files hold the labels.
-        sources["labels"] = answers
-    data = open_benchmark(benchmark, **sources)
-    if method == BY_SETTINGS:  # Unless it was asked for by that label, it goes by its name.
-        labels = [row.fields.get("method") for row in read_rows(answers)]
-        method = next((x for x in (method, RouteContrast.name, RouteGating.name) if x in labels), method)
-    items, found = data.match(answers, method, subset)
-    report: Report = {"format_version": SCORE_VERSION, "benchmark": benchmark, "items": len(items)}
-    parts: dict[str, dict[str, float]] = {}
-    for key, value in data.metrics(data.tally(items, found)).items():
-        part, _, metric = key.rpartition("/")
-        parts.setdefault(part, {})[metric] = value
-    return report | parts.pop("", {}) | {"method": method, "parts": parts, "notes": data.notes()}

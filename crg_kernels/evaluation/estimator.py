@@ -10,7 +10,8 @@ import torch
 from tqdm import tqdm
 
 from crg_kernels.config import CRGConfig
-from crg_kernels.evaluation.study import Study, open_benchmark, sample
+from crg_kernels.evaluation.benchmarks import open_benchmark
+from crg_kernels.evaluation.study import Study, sample
 from crg_kernels.evaluation.tables import Grid, number
 from crg_kernels.explain.exact import exact_effects
 from crg_kernels.extras import require_extra

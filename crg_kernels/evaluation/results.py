@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
-from typing import Any
 
 from crg_kernels.evaluation import controls
 from crg_kernels.evaluation.study import Study, changed_share
-from crg_kernels.evaluation.tables import Grid, markdown
+from crg_kernels.evaluation.tables import Grid, Report, markdown
 from crg_kernels.io.outputs import Format, make_folder, require_writable, write_file
 from crg_kernels.io.stored import read_stored
 from crg_kernels.io.text import as_json_text, printable
@@ -20,7 +19,6 @@ from crg_kernels.profiling import machine
 
 REPORT_VERSION = 2
 ANSWERS = "answers.jsonl"
-Report = dict[str, Any]
 
 
 class Results:

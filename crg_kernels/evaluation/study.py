@@ -7,13 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
 from crg_kernels.config import CRGConfig
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation import controls
-from crg_kernels.evaluation.benchmarks import BENCHMARKS
-from crg_kernels.evaluation.benchmarks.base import Answer, Benchmark, Item, Sources, percent, taken
+from crg_kernels.evaluation.benchmarks.base import Answer, Benchmark, Item, percent, taken
 from crg_kernels.evaluation.controls import RANDOM_HEADS
 from crg_kernels.evaluation.statistics import Difference, Estimate, estimate
 from crg_kernels.jobs.journal import Record
@@ -22,22 +19,6 @@ from crg_kernels.jobs.selection import GREEDY, title
 
 QUESTION_TOKENS = 16
 _PILOT_IMAGES = 24
-
-
-def open_benchmark(name: str, labels: Any = None, **sources: Any) -> Benchmark:
-    """`labels` is a path or several. The other arguments are the fields of `Sources`."""
-    if name not in BENCHMARKS:
-        raise InputError(f"There is no benchmark {name!r}. Choose from {', '.join(BENCHMARKS)}.")
-    labels = [labels] if isinstance(labels, str | Path) else labels or []
-    given = vars(Sources(labels=labels, **sources))
-    try:
-        checked = TypeAdapter(Sources).validate_python(given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(
-            f"{first['loc'][0]}: {first['msg']}."
-        ) from None  # It would show the judge's address.
-    return BENCHMARKS[name](checked)
 
 
 def sample(benchmark: Benchmark, skip: int = 0, limit: int | None = None) -> list[Item]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+Report = dict[str, Any]
 _NAMES = {
     "chair_i_distinct": "CHAIRi, distinct",
     "chair_i": "CHAIRi",

@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from crg_kernels.config import PRESET_VERSION, CRGConfig
+from crg_kernels.defaults import BATCH_SIZE, DEFAULT_PRESET, DEFAULT_PROMPT
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation import tables
+from crg_kernels.evaluation.benchmarks import open_benchmark
 from crg_kernels.evaluation.benchmarks.base import Metrics
-from crg_kernels.evaluation.results import ANSWERS, Report, Results
-from crg_kernels.evaluation.study import Study, failures_of, open_benchmark, sample
+from crg_kernels.evaluation.results import ANSWERS, Results
+from crg_kernels.evaluation.study import Study, failures_of, sample
+from crg_kernels.evaluation.tables import Report
 from crg_kernels.extras import require_extra
-from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.io.outputs import Format, is_stream, make_folder, require_writable, write_file
 from crg_kernels.io.text import as_json_text
-from crg_kernels.jobs.resumable import BATCH_SIZE, ResumableJob
+from crg_kernels.jobs.resumable import ResumableJob
 from crg_kernels.jobs.selection import GREEDY, Choice, description, select_one
 
 METRIC = "chair_i_distinct"
-DEFAULT_PRESET = Path("crg-preset.json")
 _FEWEST_IMAGES = 8
 _RECALL_LOSS, _REPETITION_GAIN = 2.0, 1.0  # The most that a setting may cost against greedy, in points.
 # A trial's label is a digest of these, with its own settings in their place. Stored answers rely on it.

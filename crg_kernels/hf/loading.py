@@ -12,13 +12,13 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from crg_kernels.config import CRGConfig
+from crg_kernels.defaults import DEFAULT_MODEL
 from crg_kernels.errors import InputError, UnsupportedError
 from crg_kernels.hf.generate import prepare_call
 from crg_kernels.hf.options import GREEDY, OVERRIDDEN_OPTIONS
 from crg_kernels.inputs.chat import MATCH_THE_PROCESSOR, Chat, require_processor
 from crg_kernels.models.anatomy import Anatomy
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 _FEATURE_PLACERS = ("get_placeholder_mask", "inputs_merger")  # They match image features with image tokens.
 
 

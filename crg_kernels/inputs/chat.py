@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
+from crg_kernels.defaults import DEFAULT_PROMPT as DEFAULT_PROMPT
 from crg_kernels.errors import CRGWarning, InputError
 from crg_kernels.inputs.template import Template
 
-DEFAULT_PROMPT = "Please describe this image in detail."
 MATCH_THE_PROCESSOR = (
     "Use the processor files that belong to these weights, as a current transformers saves them."
 )

@@ -1,6 +1,5 @@
 """Many requests at once, with the work on each image shared between them."""
 
-from crg_kernels.jobs.answering import answer
-from crg_kernels.jobs.requests import Request
+import lazy_loader
 
-__all__ = ["Request", "answer"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

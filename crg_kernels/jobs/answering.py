@@ -8,17 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from crg_kernels.defaults import BATCH_SIZE, DEFAULT_PROMPT
 from crg_kernels.errors import InputError
 from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
 from crg_kernels.explain.scores import Calibrated, words
 from crg_kernels.hf.switch import config_of
-from crg_kernels.inputs.chat import DEFAULT_PROMPT, Chat
+from crg_kernels.inputs.chat import Chat
 from crg_kernels.io.outputs import require_writable
 from crg_kernels.jobs.identity import Settings, digest
 from crg_kernels.jobs.job import Describe
 from crg_kernels.jobs.journal import Record
 from crg_kernels.jobs.requests import Request, read_requests
-from crg_kernels.jobs.resumable import BATCH_SIZE, ResumableJob
+from crg_kernels.jobs.resumable import ResumableJob
 from crg_kernels.jobs.selection import Choice, select
 
 Doubtful = Literal["mark", "drop"] | None  # What becomes of doubtful words.

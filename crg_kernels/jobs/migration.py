@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from crg_kernels.config import CRGConfig, upgraded_settings
+from crg_kernels.defaults import BY_SETTINGS
 from crg_kernels.jobs.identity import Settings, file_digest
 from crg_kernels.jobs.journal import Record
 from crg_kernels.jobs.requests import Request
-from crg_kernels.jobs.selection import BY_SETTINGS, GREEDY, description, random_heads_like
+from crg_kernels.jobs.selection import GREEDY, description, random_heads_like
 from crg_kernels.methods import Ungated
 
 OUTDATED = {"method": "a baseline of release 0.1"}  # VCD's noise and PAI's second prompt have changed since.

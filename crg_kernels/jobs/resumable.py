@@ -9,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from crg_kernels.config import CRGConfig
+from crg_kernels.defaults import BATCH_SIZE
 from crg_kernels.errors import InputError
 from crg_kernels.hf.loading import Checkpoint
 from crg_kernels.inputs.chat import Chat, require_processor
@@ -22,7 +23,6 @@ from crg_kernels.jobs.team import Team
 from crg_kernels.models.anatomy import unwrap
 from crg_kernels.models.prefill import Prefiller
 
-BATCH_SIZE = 16
 Configs = Mapping[str, CRGConfig]  # By label.
 
 

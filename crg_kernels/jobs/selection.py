@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from crg_kernels.config import SPEED_SETTINGS, CRGConfig
+from crg_kernels.defaults import BY_SETTINGS
 from crg_kernels.errors import InputError
 from crg_kernels.methods import VCD, Method, RandomHeads, RouteContrast, RouteGating, Ungated
 from crg_kernels.methods.gating import HeadGating
 from crg_kernels.methods.names import PLUS_VCD, describe, with_vcd
 
 Choice = str | Method | CRGConfig | None  # None is the method that the settings select, under its own name.
-BY_SETTINGS, GREEDY = "crg", "greedy"
+GREEDY = "greedy"
 PAPER_VARIANTS: dict[str, dict[str, Any]] = {
     "paper": {},
     "paper-a": {"conflict_b": None},

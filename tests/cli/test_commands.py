@@ -6,7 +6,7 @@ import transformers
 from PIL import Image
 
 import crg_kernels
-from crg_kernels.cli.generate import MARK
+from crg_kernels.cli.answers import MARK
 from crg_kernels.profiling.profile import PHASES
 from tests import checkpoint, tiny
 

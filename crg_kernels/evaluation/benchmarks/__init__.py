@@ -1,7 +1,13 @@
 """The paper's five benchmarks."""
 
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from crg_kernels.errors import InputError
 from crg_kernels.evaluation.benchmarks.amber import Amber
-from crg_kernels.evaluation.benchmarks.base import Benchmark
+from crg_kernels.evaluation.benchmarks.base import Benchmark, Sources
 from crg_kernels.evaluation.benchmarks.chair import Chair
 from crg_kernels.evaluation.benchmarks.mme import Mme
 from crg_kernels.evaluation.benchmarks.mmhal import MmHal
@@ -14,3 +20,19 @@ BENCHMARKS: dict[str, type[Benchmark]] = {
     "amber": Amber,
     "mmhal": MmHal,
 }
+
+
+def open_benchmark(name: str, labels: Any = None, **sources: Any) -> Benchmark:
+    """`labels` is a path or several. The other arguments are the fields of `Sources`."""
+    if name not in BENCHMARKS:
+        raise InputError(f"There is no benchmark {name!r}. Choose from {', '.join(BENCHMARKS)}.")
+    labels = [labels] if isinstance(labels, str | Path) else labels or []
+    given = vars(Sources(labels=labels, **sources))
+    try:
+        checked = TypeAdapter(Sources).validate_python(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(
+            f"{first['loc'][0]}: {first['msg']}."
+        ) from None  # It would show the judge's address.
+    return BENCHMARKS[name](checked)

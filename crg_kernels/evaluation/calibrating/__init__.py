@@ -6,14 +6,16 @@ from typing import Any
 
 from tqdm import tqdm
 
+from crg_kernels.defaults import BATCH_SIZE, DEFAULT_PROMPT
+from crg_kernels.evaluation.benchmarks import open_benchmark
 from crg_kernels.evaluation.benchmarks.base import columns_of
 from crg_kernels.evaluation.calibrating.evidence import word_rows
-from crg_kernels.evaluation.results import ANSWERS, Report, Results
-from crg_kernels.evaluation.study import Study, failures_of, open_benchmark, sample
+from crg_kernels.evaluation.results import ANSWERS, Results
+from crg_kernels.evaluation.study import Study, failures_of, sample
+from crg_kernels.evaluation.tables import Report
 from crg_kernels.extras import require_extra
-from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.io.outputs import Format, require_writable
-from crg_kernels.jobs.resumable import BATCH_SIZE, ResumableJob
+from crg_kernels.jobs.resumable import ResumableJob
 from crg_kernels.jobs.selection import GREEDY, select
 
 _SWAPPED = 50  # Captions that are also scored against another photo.

@@ -1,0 +1,176 @@
+"""How crg generate prints its answers: streamed, side by side, or as the records of a batch."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+from transformers import TextStreamer
+
+from crg_kernels import jobs
+from crg_kernels.cli.session import (
+    Session,
+)
+from crg_kernels.cli.terminal import console, print_json, report_failures
+from crg_kernels.config import CRGConfig
+from crg_kernels.explain.calibration import Calibration
+from crg_kernels.hf.options import GREEDY
+from crg_kernels.hf.switch import disable, enable
+from crg_kernels.inputs.chat import Chat
+from crg_kernels.inputs.images import load_image
+from crg_kernels.io.outputs import is_stream, stream_to
+from crg_kernels.io.text import printable
+from crg_kernels.jobs.answering import Doubtful, word_scorer
+from crg_kernels.jobs.journal import FORMAT_VERSION, as_lines
+from crg_kernels.jobs.selection import select, title
+from crg_kernels.jobs.team import Team
+
+MARK = "»"
+
+
+def answer_photos(
+    session: Session,
+    images: list[Path],
+    prompt: str,
+    *,
+    compare: bool,
+    together: bool,
+    max_new_tokens: int,
+    doubtful: Doubtful,
+    calibration: Calibration | None,
+    as_json: bool,
+) -> None:
+    configs = select(
+        session.method if compare and session.method else [session.only_method()], session.settings
+    )
+    for path in images:  # A bad file should not cost a model's download, nor half a run.
+        load_image(path)
+    chat = session.checkpoint.load(configs.values(), session.one_tile)
+    describe = word_scorer(chat, doubtful, calibration)
+    groups = [images] if together else [[path] for path in images]
+    for paths in groups:
+        inputs = chat.inputs([load_image(path) for path in paths], prompt, max_new_tokens)
+        answers = _Answers(chat, configs, {**inputs, "max_new_tokens": max_new_tokens}, compare)
+        if as_json:
+            scores = describe(answers.generate(routes=True))
+            record = {"format_version": FORMAT_VERSION, "images": list(map(str, paths)), "prompt": prompt}
+            print_json(record | answers.fields() | scores)
+            continue
+        if len(groups) > 1:
+            typer.echo(f"== {printable(paths[0])}")
+        if compare:
+            with Live(get_renderable=answers.table, console=console()):
+                answers.generate()
+        elif doubtful:
+            typer.echo(printable(describe(answers.generate(routes=True))["text"]), nl=False)
+        else:
+            answers.generate(lambda piece: typer.echo(printable(piece), nl=False))
+        typer.echo()
+
+
+def answer_batch(
+    session: Session, inputs: list[Path], prompt: str, output: Path | None, **options: Any
+) -> None:
+    """Records that go to stdout, a pipe or a device are sent as they come, and cannot be resumed."""
+    ((label, config),) = select([session.only_method()], session.settings).items()
+    with ExitStack() as stack:
+        if output is None:
+            options["on_record"] = lambda record: print_json({"format_version": FORMAT_VERSION} | record)
+        elif is_stream(output):
+            write = stack.enter_context(stream_to(output))
+            options["on_record"] = lambda record: write(as_lines([record]).encode())
+        else:
+            options["output"] = output
+        options |= {"method": {label: config}, "one_tile": session.one_tile}
+        records = jobs.answer(session.checkpoint, None, inputs, prompt, **options)
+    if Team().leads:
+        errors = [record["error"] for record in records if "error" in record]
+        summary = f"Answered {len(records) - len(errors)} requests by {title(label, config.method)}."
+        typer.echo(printable(summary), err=True)
+        report_failures(errors)
+
+
+class _Answer:
+    """One method's text as it grows, or with no config the stock model's."""
+
+    def __init__(self, label: str, config: CRGConfig | None) -> None:
+        self.config, self.text, self.is_complete = config, "", False
+        self.name = config.method.name if config else label
+        self.title = title(label, config.method) if config else label
+
+    def generate(self, chat: Chat, arguments: dict[str, Any], show: Callable[[str], object] | None) -> Any:
+        def add(piece: str, stream_end: bool = False) -> None:
+            piece = piece if self.text else piece.lstrip()
+            self.text += piece
+            if show:
+                show(piece)
+
+        if self.config:
+            enable(chat.model, chat.processor, self.config)
+        else:
+            disable(chat.model)
+        streamer = TextStreamer(chat.processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer.on_finalized_text = add
+        output = chat.model.generate(**GREEDY | arguments, streamer=streamer)
+        self.is_complete = True
+        return output
+
+    def parting(self, stock: str) -> int | None:
+        """The start of the first word in which it differs from the whole stock answer, if it does."""
+        if self.text == stock or (not self.is_complete and stock.startswith(self.text)):
+            return None
+        shared = commonprefix([self.text, stock])  # noqa: RUF071 (these are not paths)
+        if all(text[len(shared) :][:1].strip() == "" for text in (self.text, stock)):
+            return len(shared)
+        return max(shared.rfind(" "), shared.rfind("\n")) + 1
+
+
+class _Answers:
+    """To one prompt: each method's, and the stock model's if they are compared."""
+
+    def __init__(
+        self, chat: Chat, configs: dict[str, CRGConfig], arguments: dict[str, Any], compare: bool
+    ) -> None:
+        self._chat, self._arguments, self._compare = chat, arguments, compare
+        self._stock = _Answer("Stock", None)
+        self._methods = [_Answer(label, config) for label, config in configs.items()]
+
+    def generate(self, show: Callable[[str], object] | None = None, routes: bool = False) -> Any:
+        """Returns the first method's output."""
+        if self._compare:
+            self._stock.generate(self._chat, self._arguments, show)
+        first, *others = self._methods
+        output = first.generate(self._chat, self._arguments | {"output_routes": routes}, show)
+        for answer in others:
+            answer.generate(self._chat, self._arguments, show)
+        return output
+
+    def fields(self) -> dict[str, Any]:
+        """The first method's are at the top level."""
+        stock = self._stock.text
+        each = [{"method": x.name, "text": x.text, "diverges_at": x.parting(stock)} for x in self._methods]
+        if self._compare:
+            return each[0] | {"ungated_text": stock, "compared": each}
+        return {"method": each[0]["method"], "text": each[0]["text"]}
+
+    def table(self) -> Table:
+        partings = {answer: answer.parting(self._stock.text) for answer in self._methods}
+        first = min((at for at in partings.values() if at is not None), default=None)
+        notes = [] if first is None else [f"An answer parts from the stock one at {MARK}."]
+        for answer, at in partings.items():
+            if answer.is_complete and at is None:
+                notes.append(f"{answer.name[0].upper()}{answer.name[1:]} changed nothing.")
+        columns, cells = [], []
+        for answer, at in {self._stock: first, **partings}.items():
+            columns.append(Column(printable(answer.title), ratio=1, overflow="fold"))
+            cells.append(Text(printable(answer.text[:at])))
+            if at is not None:
+                cells[-1].append(MARK, "bold reverse").append(printable(answer.text[at:]), "cyan")
+        table = Table(*columns, caption=printable(" ".join(notes)), expand=True)
+        table.add_row(*cells)
+        return table

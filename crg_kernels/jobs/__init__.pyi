@@ -1,0 +1,4 @@
+from .answering import answer
+from .requests import Request
+
+__all__ = ["Request", "answer"]
