@@ -12,7 +12,7 @@ from tqdm import tqdm
 from crg_kernels import InputError, NumericalError, UnsupportedError
 from crg_kernels.defaults import DEFAULT_MODEL
 from crg_kernels.hf.generate import prepare_call
-from crg_kernels.hf.loading import Checkpoint
+from crg_kernels.hf.loading import Checkpoint, Quantization
 from crg_kernels.hf.options import GREEDY
 from crg_kernels.inputs.images import as_shown
 from crg_kernels.jobs.driver import Driver, Outcome, Task, answer_of
@@ -34,6 +34,7 @@ class GatedModel(lmms):
         dtype: Any = None,
         one_tile: bool = False,
         method: str | None = None,
+        quantize: Quantization | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -45,7 +46,7 @@ class GatedModel(lmms):
             if isinstance(value, str) and re.fullmatch(r"[\d.]+:[\d.]+", value):
                 settings[name] = value.split(":")
         self._config = select_one(method, settings)
-        checkpoint = Checkpoint(pretrained, device if self._world_size == 1 else None, dtype)
+        checkpoint = Checkpoint(pretrained, device if self._world_size == 1 else None, dtype, quantize)
         chat = checkpoint.load([self._config], one_tile)
         self.model, self.tokenizer, self.device = chat.model, chat.processor.tokenizer, checkpoint.device
         self._prefiller = Prefiller(chat)

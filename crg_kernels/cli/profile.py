@@ -51,6 +51,7 @@ def profile(
         processor=chat.processor,
         progress=bar if errors.is_terminal else iter,
     )
+    report["quantize"] = session.quantize
     if as_json:
         print_json(report)
     else:
@@ -61,7 +62,8 @@ def profile(
 
 def _blocks(report: dict[str, Any], method_title: str) -> Iterator[Grid | str]:
     method, timings, phases = report["method"], report["methods"], report["phases_ms_per_token"]
-    yield f"{method_title} on {report['model']}, {report['dtype']}, {report['prompt_tokens']} prompt tokens"
+    precision = report["dtype"] + (f" with {report['quantize']} weights" if report["quantize"] else "")
+    yield f"{method_title} on {report['model']}, {precision}, {report['prompt_tokens']} prompt tokens"
     yield f"{report['machine']['device']}; backend {report['backend']}; decoder {report['decoder']}"
     names = {
         "stock": "Stock generate",

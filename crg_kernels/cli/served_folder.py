@@ -1,10 +1,14 @@
 """The model folder that crg serve hands to transformers' server."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import snapshot_download
+from transformers import GenerationConfig
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from crg_kernels.errors import UnsupportedError
 from crg_kernels.hf.loading import Checkpoint, loading
@@ -33,16 +37,31 @@ def make_served_folder(
     source, name = _locate(checkpoint.name)
     folder = root / name
     (folder / "custom_generate").mkdir(parents=True)
-    for file in source.iterdir():
+    files = [file for file in source.iterdir() if file.suffix in _DATA_SUFFIXES]
+    for file in files:
         if file.name.endswith("config.json") and _names_remote_code(file):
             raise UnsupportedError(
                 f"{file} names remote code (auto_map), which the server would run. Remove it."
             )
-        if file.suffix in _DATA_SUFFIXES:
-            (folder / file.name).symlink_to(file.resolve())
+    if checkpoint.quantize:  # The server's own option would quantise the vision tower too.
+        _save_quantized(checkpoint, folder)
+        files = [file for file in files if file.name != CONFIG_NAME and ".safetensors" not in file.suffixes]
+    for file in files:
+        (folder / file.name).symlink_to(file.resolve())
     code = _GENERATE_FILE.format(folder=str(Path.cwd()), method=method, settings=settings)
     (folder / "custom_generate" / "generate.py").write_text(code, encoding="utf-8")
     return name
+
+
+def _save_quantized(checkpoint: Checkpoint, folder: Path) -> None:
+    """Only the weights and their config, so that the checkpoint's own generation config is the one served."""
+    model = checkpoint.load_model()
+    model.generation_config = GenerationConfig()  # Saving refuses some that load.
+    model.save_pretrained(folder)
+    (folder / GENERATION_CONFIG_NAME).unlink()
+    del model
+    gc.collect()  # The server loads its own copy.
+    torch.cuda.empty_cache()
 
 
 def _locate(model: str) -> tuple[Path, str]:

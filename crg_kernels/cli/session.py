@@ -25,8 +25,9 @@ _METHOD_HELP = (
     "contrast (the default), gating (the paper's), vcd, pai, none, module:Class or file.py:Class. "
     "Repeatable on eval and with --compare."
 )
+_MODEL_OPTIONS = ("model", "device", "dtype", "quantize", "one_tile")
 # The options that are not a setting of the same name.
-_NOT_SETTINGS = ("model", "device", "dtype", "one_tile", "method", "assignments", "conflicts", "word")
+_NOT_SETTINGS = (*_MODEL_OPTIONS, "method", "assignments", "conflicts", "word")
 
 
 @dataclass
@@ -36,8 +37,10 @@ class Session:
     model: Annotated[str, _model("A Hugging Face model id, or a folder.")] = DEFAULT_MODEL
     device: Annotated[str | None, _model("Default: cuda if there is one, or else cpu.")] = None
     dtype: Annotated[
-        Literal["float32", "bfloat16", "float16"] | None,
-        _model("Default: the checkpoint's, or float32 on a CPU that is slow at 16 bits."),
+        Literal["float32", "bfloat16", "float16"] | None, _model("Default: the checkpoint's.")
+    ] = None
+    quantize: Annotated[
+        Literal["int8", "nf4"] | None, _model("Quantise the language model's layers with bitsandbytes.")
     ] = None
     one_tile: Annotated[
         bool, _model("Do not split the image into tiles (SmolVLM, Idefics3).", "--one-tile")
@@ -86,7 +89,7 @@ class Session:
         for name, value in [*given, *map(_assigned, self.assignments or ())]:
             if self.settings.setdefault(name, value) != value:
                 raise InputError(f"The setting {name!r} is given two values.")
-        self.checkpoint = Checkpoint(self.model, self.device, self.dtype)
+        self.checkpoint = Checkpoint(self.model, self.device, self.dtype, self.quantize)
 
     def only_method(self) -> str | None:
         if self.method and len(self.method) > 1:

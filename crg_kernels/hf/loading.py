@@ -5,20 +5,22 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, wraps
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from crg_kernels.config import CRGConfig
 from crg_kernels.defaults import DEFAULT_MODEL
 from crg_kernels.errors import InputError, UnsupportedError
+from crg_kernels.extras import require_extra
 from crg_kernels.hf.generate import prepare_call
 from crg_kernels.hf.options import GREEDY, OVERRIDDEN_OPTIONS
 from crg_kernels.inputs.chat import MATCH_THE_PROCESSOR, Chat, require_processor
 from crg_kernels.models.anatomy import Anatomy
 
+Quantization = Literal["int8", "nf4"]
 _FEATURE_PLACERS = ("get_placeholder_mask", "inputs_merger")  # They match image features with image tokens.
 
 
@@ -44,31 +46,58 @@ def find_device(name: str | None) -> torch.device:
 
 
 class Checkpoint:
-    """A model id or folder. Nothing of it loads until it is used."""
+    """A model id or folder. Nothing of it loads until it is used.
+
+    `dtype` defaults to the checkpoint's. With `quantize`, bitsandbytes quantises the linear layers in the
+    language model's decoder layers as they load.
+    """
 
     def __init__(
-        self, name: Any = DEFAULT_MODEL, device: str | None = None, dtype: str | None = None
+        self,
+        name: Any = DEFAULT_MODEL,
+        device: str | None = None,
+        dtype: str | None = None,
+        quantize: Quantization | None = None,
     ) -> None:
+        if quantize not in (None, *get_args(Quantization)):
+            raise InputError(f"quantize must be None, 'int8' or 'nf4', not {quantize!r}.")
         self.name, self.device = str(name), find_device(device)
-        slow_in_16_bits = self.device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
-        self.dtype = dtype or ("float32" if slow_in_16_bits else "auto")
+        self.dtype, self.quantize = dtype or "auto", quantize
 
     @cached_property
     def config(self) -> Any:
         with loading(self.name):
             return AutoConfig.from_pretrained(self.name, trust_remote_code=False)
 
-    def check(self, configs: Iterable[CRGConfig]) -> None:
-        """Fail, if it can be foreseen, before the weights download."""
+    @property
+    def dtype_name(self) -> str | None:
+        """None if neither the caller nor the config names one, so that only the weights can tell."""
+        dtype = self.config.dtype if self.dtype == "auto" else self.dtype
+        return dtype and str(dtype).removeprefix("torch.")
+
+    @property
+    def _is_stored_quantized(self) -> bool:
+        configs = (self.config, self.config.get_text_config(decoder=True))
+        return any(getattr(config, "quantization_config", None) is not None for config in configs)
+
+    @cached_property
+    def _outline(self) -> Anatomy:
+        """The model's modules, without their weights."""
         if type(self.config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             raise UnsupportedError(
                 f"{self.name} is not a vision-language model. Pass one, such as {DEFAULT_MODEL}."
             )
         with loading(self.name), torch.device("meta"):
-            outline = AutoModelForImageTextToText.from_config(self.config, trust_remote_code=False)
-        anatomy = Anatomy(outline)
+            model = AutoModelForImageTextToText.from_config(self.config, trust_remote_code=False)
+        return Anatomy(model)
+
+    def check(self, configs: Iterable[CRGConfig]) -> None:
+        """Fail, if it can be foreseen, before the weights download."""
+        anatomy = self._outline
         for config in configs:
             config.method.layers_in(anatomy)
+        if self.quantize:
+            self._require_quantizable()
 
     def load(self, configs: Iterable[CRGConfig] = (), one_tile: bool = False) -> Chat:
         """The model with its processor, for decoding under these configs."""
@@ -79,22 +108,51 @@ class Checkpoint:
         return Chat(self.load_model(), processor, one_tile)
 
     def load_model(self) -> Any:
-        quantised = getattr(self.config, "quantization_config", None) is not None
+        options: dict[str, Any] = {"dtype": self.dtype}
+        if self.quantize:
+            options["quantization_config"] = self._quantization_config()
+        if self.quantize or self._is_stored_quantized:
+            options["device_map"] = {"": self.device}  # Such weights cannot always be moved.
         with loading(self.name):
             model = AutoModelForImageTextToText.from_pretrained(
-                self.name,
-                dtype=self.dtype,
-                device_map={"": self.device} if quantised else None,  # Such weights cannot always be moved.
-                use_safetensors=True,
-                trust_remote_code=False,
+                self.name, use_safetensors=True, trust_remote_code=False, **options
             )
-        if not quantised:
+        if "device_map" not in options:
             model.to(self.device)
         for option in (*OVERRIDDEN_OPTIONS, "num_beams", "num_return_sequences", "use_cache"):
             setattr(model.generation_config, option, None)
         _check_generation_config(self.name, model)
         _explain_mismatches(model)
         return model
+
+    def _require_quantizable(self) -> None:
+        if self._is_stored_quantized:
+            raise InputError(f"{self.name} is already quantised. Leave out --quantize.")
+        if self.quantize == "nf4" and self.dtype_name is None:
+            raise InputError(f"The config of {self.name} names no dtype for NF4 to compute in. Pass --dtype.")
+        require_extra("quantize", "bitsandbytes", "accelerate")
+
+    def _quantization_config(self) -> Any:
+        self._require_quantizable()
+        skipped = _linears_outside_the_decoder_layers(self._outline)
+        if self.quantize == "int8":
+            return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=self.dtype_name,
+            llm_int8_skip_modules=skipped,  # It applies to 4 bits too.
+        )
+
+
+def _linears_outside_the_decoder_layers(anatomy: Anatomy) -> list[str]:
+    """The names of those in the vision tower, the connector and the output head."""
+    inside = {module for layer in anatomy.layers for module in layer.modules()}
+    return [
+        name
+        for name, module in anatomy.model.named_modules()
+        if isinstance(module, torch.nn.Linear) and module not in inside
+    ]
 
 
 def _check_generation_config(name: str, model: Any) -> None:

@@ -2,7 +2,8 @@
 
 - Its request: the photos' content, the prompt, the token limit, and whether it asks for Yes or No. Each
   record holds the `fingerprint` of these, and is made again if that differs.
-- The model: its files or its weights in memory, the dtype and the tiling, as `model_settings` gives them.
+- The model: its files or its weights in memory, the dtype, the quantisation and the tiling, as
+  `model_settings` gives them.
 - The method, as `methods.names.describe` gives it, and the calibration if words are scored. The job adds
   these to the model's settings, and a run is refused if there are any `changes`.
 
@@ -65,12 +66,13 @@ def fingerprint(request: Request, photo_digests: list[str | None]) -> str:
 def model_settings(model: Any, processor: Any, one_tile: bool) -> Settings:
     """Of a loaded model, or of a `Checkpoint`, whose weights are neither downloaded nor loaded."""
     if isinstance(model, Checkpoint):
-        dtype = model.config.dtype if model.dtype == "auto" else model.dtype
+        dtype, quantize = model.dtype_name, model.quantize
         name, parts = model.name, _stored_parts(model.name)
     else:
-        name, dtype, parts = model.name_or_path, model.dtype, _loaded_parts(model, processor)
+        dtype, quantize = model.dtype, None  # Any quantisation shows in the digest of its weights.
+        name, parts = model.name_or_path, _loaded_parts(model, processor)
     dtype = str(dtype).removeprefix("torch.")
-    return {"model": name, "checkpoint": parts, "dtype": dtype, "one_tile": one_tile}
+    return {"model": name, "checkpoint": parts, "dtype": dtype, "quantize": quantize, "one_tile": one_tile}
 
 
 def _loaded_parts(model: Any, processor: Any) -> dict[str, str | None]:
@@ -116,4 +118,12 @@ def _changed_values(old: Settings, new: Settings, prefix: str = "") -> Iterator[
         if isinstance(old[name], dict) and isinstance(value, dict):
             yield from _changed_values(old[name], value, f"{prefix}{name}: ")
         else:
-            yield f"{prefix}{name} was {old[name]!r:.80} and is now {value!r:.80}"
+            remedy = _remedy(prefix + name, old[name])
+            yield f"{prefix}{name} was {old[name]!r:.80} and is now {value!r:.80}{remedy}"
+
+
+def _remedy(setting: str, earlier: object) -> str:
+    """A dtype may be an earlier release's default, so that its user never passed the flag."""
+    if setting not in ("dtype", "quantize"):
+        return ""
+    return f" (leave out --{setting})" if str(earlier) == "None" else f" (pass --{setting} {earlier})"

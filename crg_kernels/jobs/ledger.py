@@ -53,6 +53,8 @@ class Ledger:
             earlier = self.settings() if has_results else {"methods": {}}
             if has_results and "model" not in earlier:
                 earlier |= reported or {}
+            if has_results:
+                earlier.setdefault("quantize", None)  # Results from before the option existed lack it.
             records, methods = self._answers_by(earlier["methods"], wanted=settings["methods"])
             answered = self._paired(records, requests)
             self._require_same_model(earlier, settings, answered)
