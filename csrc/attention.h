@@ -190,7 +190,7 @@ void attention(const Arguments& a, const Team& team) {
   Problem p(a);
   p.trim();
   p.for_tasks(team, [&](const Task& task) { attend_chunk(p, task, team); });
-  barrier();
+  team.wait();
   p.for_heads(team, [&](Index b, Index r, Index h, auto partial) {
     const Index width = 2 * p.padded;
     float top = -kInfinity;
@@ -277,7 +277,7 @@ void attention_backward(const Arguments& a, const Team& team) {
   Problem p(a);
   p.trim();
   p.for_tasks(team, [&](const Task& task) { differentiate_chunk(p, a, task, team); });
-  barrier();
+  team.wait();
   p.for_heads(team, [&](Index b, Index r, Index h, auto partial) {
     const Effects found = route_effects(row(grad, b, r, h), routes, b, r, h);
     std::memcpy(floats_at(effects, b, r, h), found.of, sizeof found.of);
@@ -287,6 +287,21 @@ void attention_backward(const Arguments& a, const Team& team) {
       row(dq, b, r, h).set(i, total);
     }
   });
+}
+
+void store_entries(const Arguments& a, const Team& team) {
+  const View &k = a.tensors[0], &v = a.tensors[1], &keys = a.tensors[2], &values = a.tensors[3];
+  const auto* seats = reinterpret_cast<const std::int32_t*>(a.tensors[4].data);
+  const auto* positions = reinterpret_cast<const std::int32_t*>(a.tensors[5].data);
+  const auto [begin, end] = share(team, k.shape[1]);
+  for (Index r = 0; r < k.shape[0]; ++r) {
+    const Index seat = seats[r], position = positions[r];
+    if (seat < 0 || seat >= keys.shape[0] || position < 0 || position >= keys.shape[2]) continue;
+    for (Index h = begin; h < end; ++h) {
+      copy(row(k, r, h), row(keys, seat, h, position));
+      copy(row(v, r, h), row(values, seat, h, position));
+    }
+  }
 }
 
 }  // namespace

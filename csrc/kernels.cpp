@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "quantised.h"
 #include "rowwise.h"
 
 namespace crg::CRG_INSTRUCTION_SET {
@@ -10,8 +11,15 @@ namespace crg::CRG_INSTRUCTION_SET {
 const Kernel table[] = {
     {"attention", attention, attention_scratch},
     {"attention_backward", attention_backward, attention_scratch},
-    {"linear", linear, linear_scratch},
-    {"linear_backward", linear_backward, linear_scratch},
+    {"store_entries", store_entries, nullptr},
+    {"linear", linear<PlainWeight>, ForwardCall<PlainWeight>::scratch_floats},
+    {"linear_backward", linear_backward<PlainWeight>, BackwardCall<PlainWeight>::scratch_floats},
+    {"int8_linear", linear<Int8Weight>, ForwardCall<Int8Weight>::scratch_floats},
+    {"int8_linear_backward", linear_backward<Int8Weight>, BackwardCall<Int8Weight>::scratch_floats},
+    {"four_bit_linear", linear<FourBitWeight>, ForwardCall<FourBitWeight>::scratch_floats},
+    {"four_bit_linear_backward", linear_backward<FourBitWeight>, BackwardCall<FourBitWeight>::scratch_floats},
+    {"repacked_linear", linear<RepackedWeight>, ForwardCall<RepackedWeight>::scratch_floats},
+    {"repacked_linear_backward", linear_backward<RepackedWeight>, BackwardCall<RepackedWeight>::scratch_floats},
     {"rms_norm", rms_norm, nullptr},
     {"rms_norm_backward", rms_norm_backward, nullptr},
     {"rope", rope, nullptr},

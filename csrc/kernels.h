@@ -7,7 +7,7 @@ namespace crg {
 
 using Index = std::int64_t;
 
-enum class Dtype { f32, f16, bf16, i32, i8 };
+enum class Dtype { f32, f16, bf16, i32, i8, u8 };
 
 // A tensor whose last dimension is contiguous. An absent optional tensor has no data.
 struct View {
@@ -23,10 +23,15 @@ struct Arguments {
   double scalars[3] = {};
 };
 
+class Barrier;
+
 // One thread's place in the team that runs a kernel. Every thread of the team calls the kernel.
 struct Team {
   Index rank, size;
   float* scratch;  // Shared by the team, aligned to a cache line.
+  Barrier* barrier;
+
+  void wait() const;  // Returns once every thread of the team has called it.
 };
 
 struct Kernel {

@@ -119,26 +119,26 @@ CRG_INLINE void dot_tile(Rows x, const Matrix& w, const Index* n, Rows out, Pref
 }
 
 // out [count, w.rows] = x [count, w.columns] @ w.T
-inline void dots(Rows x, Index count, const Matrix& w, Rows out) {
+template <Dtype kType> inline void dots_of(Rows x, Index count, const Matrix& w, Rows out) {
   if (!count) return;
   const Index length = ceil_div(w.rows, kStreams);
   const Tiling tiling{count};
   const Index depth = tiling.tiles == 1 ? length : block_depth(w);
-  with_dtype(w.dtype, [&](auto type) {
-    for (Index start = 0; start < length; start += depth) {
-      Prefetcher prefetcher = tiling.prefetcher(w, start, length, tiling.tiles == 1 ? 0 : depth);
-      tiling.for_tiles([&](Index r, auto rows) {
-        constexpr int kRows = decltype(rows)::value, kWidth = tile_width(kRows);
-        for (Index i = start; i < min(start + depth, length); ++i) {
-          Index n[kStreams];  // Streams that have ended repeat the last row.
-          CRG_UNROLL for (int s = 0; s < kStreams; ++s) n[s] = min(s * length + i, w.rows - 1);
-          for (int s = 0; s < kStreams; s += kWidth) {
-            dot_tile<decltype(type)::value, kRows, kWidth>(x.from(r), w, n + s, out.from(r), prefetcher);
-          }
-        }
-      });
-    }
-  });
+  for (Index start = 0; start < length; start += depth) {
+    Prefetcher prefetcher = tiling.prefetcher(w, start, length, tiling.tiles == 1 ? 0 : depth);
+    tiling.for_tiles([&](Index r, auto rows) {
+      constexpr int kRows = decltype(rows)::value, kWidth = tile_width(kRows);
+      for (Index i = start; i < min(start + depth, length); ++i) {
+        Index n[kStreams];  // Streams that have ended repeat the last row.
+        CRG_UNROLL for (int s = 0; s < kStreams; ++s) n[s] = min(s * length + i, w.rows - 1);
+        for (int s = 0; s < kStreams; s += kWidth) dot_tile<kType, kRows, kWidth>(x.from(r), w, n + s, out.from(r), prefetcher);
+      }
+    });
+  }
+}
+
+inline void dots(Rows x, Index count, const Matrix& w, Rows out) {
+  with_dtype(w.dtype, [&](auto type) { dots_of<decltype(type)::value>(x, count, w, out); });
 }
 
 constexpr Index kMostDepth = 16;
@@ -179,32 +179,33 @@ CRG_INLINE void mix_tile(const Block& block, Index column, Index count, Rows out
 }
 
 // out [count, w.columns] += x [count, w.rows] @ w
-inline void mix(Rows x, Index count, const Matrix& w, Rows out) {
+template <Dtype kType> inline void mix_of(Rows x, Index count, const Matrix& w, Rows out) {
   if (!count) return;
   const Index length = ceil_div(w.rows, kStreams), depth = min(ceil_div(block_depth(w), 4) * 4, kMostDepth);
   const Tiling tiling{count};
-  with_dtype(w.dtype, [&](auto type) {
-    constexpr Dtype kType = decltype(type)::value;
-    for (Index i = 0; i < length; i += depth) {
-      Prefetcher prefetcher = tiling.prefetcher(w, i, length, depth);
-      tiling.for_tiles([&](Index r, auto rows) {
-        constexpr int kRows = decltype(rows)::value, kWidth = tile_width(kRows);
-        Block block;
-        for (int s = 0; s < kStreams; ++s) {
-          const Index end = min(s * length + min(i + depth, length), w.rows);
-          for (Index n = s * length + i; n < end; ++n, ++block.size) {
-            block.rows[block.size] = w.data + n * w.stride;
-            CRG_UNROLL for (int t = 0; t < kRows; ++t) block.factors[block.size][t] = x[r + t][n];
-          }
+  for (Index i = 0; i < length; i += depth) {
+    Prefetcher prefetcher = tiling.prefetcher(w, i, length, depth);
+    tiling.for_tiles([&](Index r, auto rows) {
+      constexpr int kRows = decltype(rows)::value, kWidth = tile_width(kRows);
+      Block block;
+      for (int s = 0; s < kStreams; ++s) {
+        const Index end = min(s * length + min(i + depth, length), w.rows);
+        for (Index n = s * length + i; n < end; ++n, ++block.size) {
+          block.rows[block.size] = w.data + n * w.stride;
+          CRG_UNROLL for (int t = 0; t < kRows; ++t) block.factors[block.size][t] = x[r + t][n];
         }
-        Index c = 0;
-        for (; c + kWidth * kLanes <= w.columns; c += kWidth * kLanes) {
-          mix_tile<kType, kRows, kWidth>(block, c, kLanes, out.from(r), prefetcher);
-        }
-        for (; c < w.columns; c += kLanes) mix_tile<kType, kRows, 1>(block, c, w.columns - c, out.from(r), prefetcher);
-      });
-    }
-  });
+      }
+      Index c = 0;
+      for (; c + kWidth * kLanes <= w.columns; c += kWidth * kLanes) {
+        mix_tile<kType, kRows, kWidth>(block, c, kLanes, out.from(r), prefetcher);
+      }
+      for (; c < w.columns; c += kLanes) mix_tile<kType, kRows, 1>(block, c, w.columns - c, out.from(r), prefetcher);
+    });
+  }
+}
+
+inline void mix(Rows x, Index count, const Matrix& w, Rows out) {
+  with_dtype(w.dtype, [&](auto type) { mix_of<decltype(type)::value>(x, count, w, out); });
 }
 
 }  // namespace

@@ -1,6 +1,10 @@
 #include "program.h"
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
 #include <stdexcept>
 #include <utility>
 
@@ -44,6 +48,48 @@ struct alignas(64) CacheLine { float floats[16]; };
 
 }  // namespace
 
+// OpenMP's barrier spins for milliseconds. On a busy machine the thread that it waits for often has no
+// core, and the spinning uses up the waiter's own turn. This one soon sleeps, and so hands its core over.
+class Barrier {
+ public:
+  void wait(Index threads) {
+    const unsigned round = round_;
+    if (++arrived_ == threads) return release();
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    for (int spins = 1; round_ == round; ++spins) {
+      if (spins % 32 == 0 && std::chrono::steady_clock::now() > deadline) return sleep(round);
+#ifdef __SSE2__
+      _mm_pause();
+#endif
+    }
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kPatience{100};  // Several times what waking a thread costs.
+
+  void release() {
+    arrived_ = 0;
+    ++round_;
+    if (!sleepers_) return;
+    { const std::lock_guard lock(mutex_); }  // A sleeper that has not seen the new round is now waiting.
+    woken_.notify_all();
+  }
+
+  void sleep(unsigned round) {
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    woken_.wait(lock, [&] { return round_ != round; });
+    --sleepers_;
+  }
+
+  alignas(64) std::atomic<Index> arrived_{0};
+  std::atomic<unsigned> round_{0}, sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable woken_;
+};
+
+void Team::wait() const { barrier->wait(size); }
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const auto& entry : tables()) names.push_back(entry.first);
@@ -74,20 +120,19 @@ void Program::run(int threads) const {
   thread_local std::vector<CacheLine> lines;
   if (Index(lines.size()) * 16 <= floats) lines.resize(floats / 16 + 1);
   float* const scratch = reinterpret_cast<float*>(lines.data());
+  Barrier barrier;
 
 #pragma omp parallel num_threads(threads)
   {
     [[maybe_unused]] const FlushDenormals flush;
 #ifdef _OPENMP
-    const Team team{omp_get_thread_num(), omp_get_num_threads(), scratch};
+    const Team team{omp_get_thread_num(), omp_get_num_threads(), scratch, &barrier};
 #else
-    const Team team{0, 1, scratch};
+    const Team team{0, 1, scratch, &barrier};
 #endif
     for (const Call& call : calls_) {
       call.kernel->run(call.arguments, team);
-      if (&call != &calls_.back()) {
-#pragma omp barrier
-      }
+      team.wait();
     }
   }
 }

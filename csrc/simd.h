@@ -39,7 +39,7 @@ template <class T> CRG_INLINE T min(T a, T b) { return b < a ? b : a; }
 template <class T> CRG_INLINE T max(T a, T b) { return b > a ? b : a; }
 CRG_INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 CRG_INLINE Index whole_lines(Index floats) { return ceil_div(floats, 16) * 16; }
-constexpr Index size_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : 2; }
+constexpr Index size_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : dtype == Dtype::i8 ? 1 : 2; }
 
 CRG_INLINE Vec splat(float x) { return x - Vec{}; }
 
@@ -98,6 +98,16 @@ template <Dtype kType> CRG_INLINE Vec load(const void* from) {
     Vec x;
     std::memcpy(&x, from, sizeof x);
     return x;
+  } else if constexpr (kType == Dtype::i8) {
+#if defined(__AVX512F__)
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+#elif defined(__AVX2__)
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+#else
+    Vec x;
+    CRG_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = static_cast<const std::int8_t*>(from)[i];
+    return x;
+#endif
   } else {
     Halves x;
     std::memcpy(&x, from, sizeof x);
@@ -221,12 +231,6 @@ struct Range { Index begin, end; };
 
 CRG_INLINE Range share(const Team& team, Index count) {
   return {count * team.rank / team.size, count * (team.rank + 1) / team.size};
-}
-
-inline void barrier() {
-#ifdef _OPENMP
-#pragma omp barrier
-#endif
 }
 
 }  // namespace

@@ -22,13 +22,14 @@ struct DlpackTensor {
 };
 
 inline Dtype dtype_of(const DlpackTensor& tensor) {
-  constexpr int kInt = 0, kFloat = 2, kBfloat = 4;
+  constexpr int kInt = 0, kUnsigned = 1, kFloat = 2, kBfloat = 4;
   switch (tensor.lanes == 1 ? tensor.type_code * 100 + tensor.bits : 0) {
     case kFloat * 100 + 32: return Dtype::f32;
     case kFloat * 100 + 16: return Dtype::f16;
     case kBfloat * 100 + 16: return Dtype::bf16;
     case kInt * 100 + 32: return Dtype::i32;
     case kInt * 100 + 8: return Dtype::i8;
+    case kUnsigned * 100 + 8: return Dtype::u8;
     default: throw std::invalid_argument("has a dtype that no kernel takes");
   }
 }

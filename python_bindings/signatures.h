@@ -10,7 +10,7 @@
 
 namespace crg {
 
-enum class Accepts { floating, f32, i32, i8 };
+enum class Accepts { floating, f32, i32, i8, u8 };
 
 constexpr int kSequences = 8;  // Its place among the attention kernels' tensors.
 
@@ -26,7 +26,26 @@ struct Signature {
   std::size_t scalars = 0;
   char part = 0, whole = 0;  // If set, `multiple * part` must be positive and divide `whole`.
   Index multiple = 1;
+  bool (*fits)(const Index* sizes, const View* last_tensor) = nullptr;  // What the letters cannot say.
 };
+
+// Whether G blocks of P bytes make I columns, in blocks that the kernels can decode.
+inline bool blocks_fit(const Index* sizes) {
+  const Index pairs = sizes[int('P')];
+  return pairs >= 16 && (pairs & (pairs - 1)) == 0 && sizes[int('I')] == 2 * sizes[int('G')] * pairs;
+}
+
+inline bool four_bit_fits(const Index* sizes, const View* offset) {
+  const View &levels = offset[-6], &absmax = offset[-4], &nested_levels = offset[-3];
+  const bool is_nested = nested_levels.data && offset->data && sizes[int('V')] == 256 &&
+                         256 * sizes[int('Q')] >= sizes[int('O')] * sizes[int('G')];
+  const bool are_rows_whole = sizes[int('G')] == 1 || levels.stride[1] == levels.shape[2];
+  return blocks_fit(sizes) && sizes[int('L')] == 16 && are_rows_whole && (absmax.data || is_nested);
+}
+
+inline bool repacked_fits(const Index* sizes, const View*) {
+  return blocks_fit(sizes) && sizes[int('L')] == 16 && sizes[int('W')] == 32 && sizes[int('O')] == 32 * sizes[int('M')];
+}
 
 inline const std::map<std::string, Signature>& signatures() {
   constexpr Accepts any = Accepts::floating, f32 = Accepts::f32;
@@ -36,14 +55,38 @@ inline const std::map<std::string, Signature>& signatures() {
                                {"sequences", "B", Accepts::i32, true}});
     return Signature{rest, 3, 'K', 'H'};
   };
+  using Fits = decltype(Signature::fits);
+  const auto linear = [](std::vector<Parameter> weight, Fits fits = nullptr, std::size_t scalars = 0) {
+    weight.insert(weight.begin(), {{"x", "NI"}, {"out", "NO"}, {"bias", "O", any, true}, {"residual", "NO", any, true}});
+    return Signature{weight, scalars, 0, 0, 1, fits};
+  };
+  const auto linear_backward = [](std::vector<Parameter> weight, Fits fits = nullptr) {
+    weight.insert(weight.begin(), {{"grad", "NO"}, {"out", "NI"}});
+    return Signature{weight, 1, 0, 0, 1, fits};
+  };
+  static const std::vector<Parameter> plain = {{"weight", "OI"}};
+  static const std::vector<Parameter> int8 = {{"levels", "OI", Accepts::i8}, {"absmax", "O", f32}};
+  static const std::vector<Parameter> four_bit = {
+      {"levels", "OGP", Accepts::u8}, {"code", "L", f32}, {"absmax", "OG", f32, true},
+      {"nested levels", "OG", Accepts::u8, true}, {"nested code", "V", f32, true}, {"nested absmax", "Q", f32, true},
+      {"offset", "1", any, true}};
+  static const std::vector<Parameter> repacked = {{"levels", "MGPW", Accepts::u8}, {"code", "L", f32}, {"absmax", "GO"}};
   static const Signature glu{{{"gate", "NC"}, {"up", "NC"}, {"out", "NC"}}};
   static const Signature glu_backward{{{"grad", "NC"}, {"gate", "NC"}, {"up", "NC"}, {"d_gate", "NC"}, {"d_up", "NC"}}};
   static const std::map<std::string, Signature> all = {
       {"attention", attention({{"out", "BRHD", any, true}, {"routes", "BRH2D", f32, true}, {"stats", "BRH2", f32, true}})},
       {"attention_backward", attention({{"grad", "BRHD"}, {"routes", "BRH2D", f32}, {"stats", "BRH2", f32},
                                         {"effects", "BRH2", f32}, {"dq", "BRHD"}, {"dk", "BRKD"}, {"dv", "BRKD"}})},
-      {"linear", {{{"x", "NI"}, {"weight", "OI"}, {"out", "NO"}, {"bias", "O", any, true}, {"residual", "NO", any, true}}}},
-      {"linear_backward", {{{"grad", "NO"}, {"weight", "OI"}, {"out", "NI"}}, 1}},
+      {"store_entries", {{{"k", "NKD"}, {"v", "NKD"}, {"keys", "AKTD"}, {"values", "AKTD"},
+                          {"seats", "N", Accepts::i32}, {"positions", "N", Accepts::i32}}}},
+      {"linear", linear(plain)},
+      {"linear_backward", linear_backward(plain)},
+      {"int8_linear", linear(int8)},
+      {"int8_linear_backward", linear_backward(int8)},
+      {"four_bit_linear", linear(four_bit, four_bit_fits, 1)},
+      {"four_bit_linear_backward", linear_backward(four_bit, four_bit_fits)},
+      {"repacked_linear", linear(repacked, repacked_fits)},
+      {"repacked_linear_backward", linear_backward(repacked, repacked_fits)},
       {"rms_norm", {{{"x", "NC"}, {"weight", "W"}, {"out", "NC"}}, 2, 'W', 'C'}},
       {"rms_norm_backward", {{{"x", "NC"}, {"weight", "W"}, {"out", "NC"}, {"grad", "NC"}}, 3, 'W', 'C'}},
       {"rope", {{{"x", "NC"}, {"cos", "NW"}, {"sin", "NW"}}, 1, 'W', 'C', 2}},
@@ -61,7 +104,8 @@ inline bool accepted(Dtype dtype, Accepts accepts) {
     case Accepts::f32: return dtype == Dtype::f32;
     case Accepts::i32: return dtype == Dtype::i32;
     case Accepts::i8: return dtype == Dtype::i8;
-    default: return dtype != Dtype::i32 && dtype != Dtype::i8;
+    case Accepts::u8: return dtype == Dtype::u8;
+    default: return dtype == Dtype::f32 || dtype == Dtype::f16 || dtype == Dtype::bf16;
   }
 }
 
@@ -106,6 +150,9 @@ inline Arguments checked(const std::string& kernel, const pybind11::list& capsul
     if (part == 0 || whole == 0 || whole % part) {
       throw std::invalid_argument(kernel + ": " + std::to_string(whole) + " is not a multiple of " + std::to_string(part));
     }
+  }
+  if (signature.fits && !signature.fits(sizes, arguments.tensors + signature.tensors.size() - 1)) {
+    throw std::invalid_argument(kernel + ": the weight's tensors do not fit together");
   }
   for (std::size_t i = 0; i < signature.scalars; ++i) arguments.scalars[i] = scalars[i].cast<double>();
   return arguments;

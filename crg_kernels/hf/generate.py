@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from crg_kernels.decoding.transcript import Transcript
 from crg_kernels.errors import InputError, UnsupportedError
 from crg_kernels.hf.options import GREEDY, refuse_other_modes, with_stop_strings_as_criterion
 from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.arithmetic import prefilling
 from crg_kernels.models.caches import CACHE_KEY, passed_cache, require_room
 from crg_kernels.models.history import recall_second_cache
 from crg_kernels.models.mrope import later_turn_positions
@@ -52,7 +54,9 @@ def gated_generate(
     if kwargs.get("position_ids") is None:
         positions = later_turn_positions(anatomy, kwargs)
         kwargs |= {} if positions is None else {"position_ids": positions}
-    result = _hand_over(model, generate or type(model).generate.__get__(model), kwargs, decoding.decode)
+    with decoding.preparation:  # `generate` may run the vision tower before it hands over.
+        decoding.preparation.enter_context(prefilling(anatomy.model))
+        result = _hand_over(model, generate or type(model).generate.__get__(model), kwargs, decoding.decode)
     if not decoding.has_run:
         raise UnsupportedError(
             f"{anatomy.name} has a generate of its own, which ran without CRG. "
@@ -114,6 +118,7 @@ class _Decoding:
         self._visual_mask = kwargs.pop("visual_mask", None)
         self._keeps_routes = bool(kwargs.pop("output_routes", False))
         self.has_run = False
+        self.preparation = ExitStack()  # It is closed before the first token.
 
     def decode(self, *args: Any, **kwargs: Any) -> Any:
         self.has_run = True
@@ -128,6 +133,7 @@ class _Decoding:
         second_prompt = None
         if self._gating.config.method.overrides("second_prompt"):
             second_prompt = self._second_prompt(prompt, prepared.options.num_return_sequences)
+        self.preparation.close()
         returns_cache = call.as_dict and prepared.options.use_cache
         return self._run(
             call, prompt, second_prompt, returns_cache or passed_cache(self._arguments) is not None

@@ -11,6 +11,7 @@ from transformers import DynamicCache
 from crg_kernels.errors import InputError
 from crg_kernels.models import history
 from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.arithmetic import prefilling
 from crg_kernels.models.caches import CACHE_KEY, layers_with_keys, length_of, require_plain
 from crg_kernels.ops import PADDING, TEXT, VISUAL
 
@@ -83,7 +84,8 @@ class Prompt:
             return {}
         kwargs |= {CACHE_KEY: cache, "next_sequence_length": count, "is_first_iteration": True}
         inputs = self.model.prepare_inputs_for_generation(ids, **kwargs)
-        self.model(**inputs, return_dict=True)
+        with prefilling(self.model):
+            self.model(**inputs, return_dict=True)
         return inputs
 
     def step(self, token: Tensor | None, cache: Any) -> dict[str, Any]:

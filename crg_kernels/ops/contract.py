@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from crg_kernels.ops.graphs import CudaGraph
+from crg_kernels.ops.weights import Weight
 
 TEXT, VISUAL, PADDING = 0, 1, -1
 
@@ -110,15 +111,32 @@ class Kernels:
         dk.copy_((ds[..., -1:] * rows.grouped(a.q)).sum(3))
         dv.copy_(((p * gate)[..., -1:] * g).sum(3))
 
+    def store_entries(
+        self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, seats: Tensor, positions: Tensor
+    ) -> None:
+        """Write the rows of k and v [N, Hkv, D] into the cache [seat, Hkv, T, D], each at a place of its own.
+
+        `seats` and `positions` are [N] int32. A row with a negative position is not written.
+        """
+        # Leaving rows out would wait for the device. So they repeat one that is stored, or else what is there.
+        is_stored = positions >= 0
+        any_stored = is_stored.any()
+        rows = torch.arange(len(k), device=k.device).where(is_stored, is_stored.int().argmax())
+        seats, positions = (x.index_select(0, rows).where(any_stored, 0) for x in (seats, positions))
+        for new, cache in ((k, keys), (v, values)):
+            cache[seats, :, positions] = new.index_select(0, rows).to(cache).where(any_stored, cache[0, :, 0])
+
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Weight,
         out: Tensor,
         bias: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> None:
         """out [N, O] = x [N, I] @ weight [O, I].T + bias [O] + residual [N, O]."""
+        weight = weight if isinstance(weight, Tensor) else weight.dense()
+        bias = None if bias is None else bias.to(weight.dtype)
         if x.dtype != weight.dtype:  # PEFT keeps its adapters in fp32.
             product = F.linear(x.to(weight.dtype), weight, bias)
             out.copy_(product if residual is None else product + residual)
@@ -131,8 +149,9 @@ class Kernels:
         if bias is not None and residual is not None:
             out += bias
 
-    def linear_backward(self, grad: Tensor, weight: Tensor, out: Tensor, accumulate: bool = False) -> None:
+    def linear_backward(self, grad: Tensor, weight: Weight, out: Tensor, accumulate: bool = False) -> None:
         """out [N, I] (+)= grad [N, O] @ weight [O, I]."""
+        weight = weight if isinstance(weight, Tensor) else weight.dense()
         if grad.dtype != weight.dtype:
             product = grad.to(weight.dtype) @ weight
             out.copy_(product + out if accumulate else product)

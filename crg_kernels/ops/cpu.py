@@ -10,6 +10,7 @@ from torch.utils.dlpack import to_dlpack
 import crg_kernels._C as _C
 from crg_kernels.errors import BackendError
 from crg_kernels.ops.contract import Attention, Kernels
+from crg_kernels.ops.weights import FourBitWeight, Int8Weight, RepackedWeight, Weight
 
 INSTRUCTION_SETS: list[str] = _C.instruction_sets()  # Those that this processor runs, fastest first.
 
@@ -71,18 +72,26 @@ class CpuKernels(Kernels):
     ) -> None:
         self._launch_attention("attention_backward", a, (sequences, grad, routes, stats, effects, dq, dk, dv))
 
+    def store_entries(
+        self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, seats: Tensor, positions: Tensor
+    ) -> None:
+        self._launch("store_entries", (k, v, keys, values, seats, positions))
+
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Weight,
         out: Tensor,
         bias: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> None:
-        self._launch("linear", (x, weight, out, bias, residual))
+        kernel, tensors = _linear_kernel(weight)
+        may_round = [weight.dtype.itemsize == 2] if isinstance(weight, FourBitWeight) else []
+        self._launch(kernel, (x, out, bias, residual, *tensors), *may_round)
 
-    def linear_backward(self, grad: Tensor, weight: Tensor, out: Tensor, accumulate: bool = False) -> None:
-        self._launch("linear_backward", (grad, weight, out), accumulate)
+    def linear_backward(self, grad: Tensor, weight: Weight, out: Tensor, accumulate: bool = False) -> None:
+        kernel, tensors = _linear_kernel(weight)
+        self._launch(f"{kernel}_backward", (grad, out, *tensors), accumulate)
 
     def scale(self, x: Tensor, factor: float, out: Tensor, accumulate: bool = False) -> None:
         self._launch("scale", (x, out), factor, accumulate)
@@ -116,6 +125,19 @@ class CpuKernels(Kernels):
 
     def geglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
         self._launch("geglu_backward", (grad, gate, up, d_gate, d_up))
+
+
+def _linear_kernel(weight: Weight) -> tuple[str, tuple[Tensor | None, ...]]:
+    """The kernel for this kind of weight, and the weight's tensors as it takes them."""
+    match weight:
+        case Int8Weight():
+            return "int8_linear", weight
+        case RepackedWeight():
+            return "repacked_linear", weight
+        case FourBitWeight(levels, code, absmax, nested):
+            scales = (None, absmax, *nested) if nested else (absmax, None, None, None, None)
+            return "four_bit_linear", (levels, code, *scales)
+    return "linear", (weight,)
 
 
 class _Recorder:

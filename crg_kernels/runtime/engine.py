@@ -12,6 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from crg_kernels import ops
 from crg_kernels.errors import CRGWarning, UnsupportedError
+from crg_kernels.models import quantised
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.runtime import routing, selfcheck
 from crg_kernels.runtime.fused import FusedDecoder, NotFusable, Pool, Stack
@@ -74,11 +75,11 @@ class Engine:
             self._forget(stack.fingerprint)
         kernels = ops.kernels(backend, stack.device, stack.dtype)
         if kernels not in self._faults:
-            self.fused_transform = (
-                self._find_transform(anatomy, backend) if selfcheck.may_transform(anatomy) else None
-            )
-            self._pools[kernels] = Pool(stack, kernels)
-            self._faults[kernels] = selfcheck.fused_fault(anatomy, self._pools[kernels], self.fused_transform)
+            self._pools[kernels] = pool = Pool(stack, kernels)
+            with quantised.dequantising(anatomy.model):
+                may_transform = selfcheck.may_transform(anatomy)
+                self.fused_transform = self._find_transform(anatomy, backend) if may_transform else None
+                self._faults[kernels] = selfcheck.fused_fault(anatomy, pool, self.fused_transform)
         if fault := self._faults[kernels]:
             raise NotFusable(fault)
         return self._pools[kernels]

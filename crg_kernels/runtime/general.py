@@ -27,6 +27,7 @@ class GeneralDecoder(routing.Handler):
     """
 
     attends = lockstep = True
+    takes_guesses = False
 
     def __init__(self, anatomy: Anatomy, spec: DecoderSpec, transform: Transform) -> None:
         self._anatomy, self._spec, self._transform = anatomy, spec, transform

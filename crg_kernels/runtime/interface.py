@@ -38,6 +38,9 @@ class Probe(NamedTuple):
     seat: int
     position: int  # Where the token's key and value belong. It sees those before.
     token: int | None  # None for the prompt's last, which may have been given as an embedding.
+    # If so, its key and value are cached at once, and the sweep's rows at later positions see them.
+    # A seat's seen rows have consecutive positions, in order.
+    is_seen: bool = False
 
 
 class Decoder(Protocol):
@@ -45,6 +48,7 @@ class Decoder(Protocol):
 
     # If so, it takes one prompt. Each sweep of probes advances all its seats, in order, and gates nothing.
     lockstep: bool
+    takes_guesses: bool  # Whether a probe may follow a seen one in the same sweep.
 
     def load(self, prompt: Prompt, first_seat: int = 0) -> None:
         """Prefill the prompt's rows into consecutive seats."""

@@ -16,6 +16,8 @@ from triton.backends.compiler import GPUTarget
 
 from crg_kernels.ops.contract import Attention
 from crg_kernels.ops.triton import TritonKernels
+from tests.ops.harness import Tensors
+from tests.ops.row_cases import quantised_weights
 
 MULTIPROCESSORS = {80: 108, 89: 128, 90: 132}  # A100, RTX 4090, H100
 
@@ -77,6 +79,17 @@ def rowwise(kernels, dtype, width, size):
     kernels.geglu(x, y, out)
     kernels.geglu_backward(out, x, y, x, y)
     kernels.scale(x, 0.5, out, accumulate=True)
+    entries, cache = torch.empty(2, 2, size, dtype=dtype), torch.empty(1, 2, 16, size, dtype=dtype)
+    kernels.store_entries(entries, entries, cache, cache, *torch.empty(2, 2, dtype=torch.int32))
+
+
+def quantised(kernels, dtype, width):
+    int8, plain, _, nested, _ = quantised_weights(Tensors("cpu", dtype), dtype, width, width)
+    for rows in (2, 16):
+        x, out = torch.empty(2, rows, width, dtype=dtype)
+        for weight in (int8, plain, nested):
+            kernels.linear(x, weight, out, residual=x)
+            kernels.linear_backward(x, weight, out)
 
 
 def resources(kernel):
@@ -99,7 +112,8 @@ def resources(kernel):
 
 def run(capability, op, dtype, **shape):
     compiler = Compiler(capability)
-    {"attention": attention, "rowwise": rowwise}[op](compiler, getattr(torch, dtype), **shape)
+    jobs = {"attention": attention, "rowwise": rowwise, "quantised": quantised}
+    jobs[op](compiler, getattr(torch, dtype), **shape)
     return [resources(kernel) for kernel in compiler.compiled.values()]
 
 

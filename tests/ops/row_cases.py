@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from crg_kernels.ops.weights import FourBitWeight, Int8Weight, NestedAbsmax, RepackedWeight
 from tests.ops import reference
 from tests.ops.harness import Tensors, compare
 
@@ -52,6 +53,68 @@ def check_linear(target, dtype, case):
     compare("linear_backward", out, torch.matmul, residual, weight)
     compare("linear_backward +=", total, lambda grad, weight, x: grad @ weight + x, residual, weight, x)
     make.assert_margins_untouched()
+
+
+def quantised_weights(make, dtype, rows, columns):
+    """One of each kind, with that many columns rounded up to whole blocks."""
+
+    def levels(*shape):
+        return make.integers(0, 255, *shape).to(make.device, torch.uint8)
+
+    def sizes(*shape):
+        return (0.1 * torch.rand(shape, generator=make.generator) + 0.01).to(make.device)
+
+    def blocks(size):
+        return -(-columns // size)
+
+    code = torch.linspace(-1, 1, 16, device=make.device) ** 3
+    runs = -(-rows * blocks(128) // 256)
+    nested = NestedAbsmax(10 * sizes(256), sizes(runs), sizes(1))
+    panels = -(-rows // 32)
+    return [
+        Int8Weight(levels(rows, columns).view(torch.int8), sizes(rows)),
+        FourBitWeight(levels(rows, blocks(64), 32), code, sizes(rows, blocks(64)), None, dtype),
+        FourBitWeight(levels(rows, blocks(32), 16), code, sizes(rows, blocks(32)), None, dtype),
+        FourBitWeight(levels(rows, blocks(128), 64), code, levels(rows, blocks(128)), nested, dtype),
+        RepackedWeight(levels(panels, blocks(64), 32, 32), code, sizes(blocks(64), 32 * panels).bfloat16()),
+    ]
+
+
+def check_quantised_linear(target, dtype, case):
+    """tests/runtime holds `dense` to bitsandbytes' own dequantisation."""
+    make, weights = case.makers(target, dtype)
+    for weight in quantised_weights(weights, dtype, 37 * case.groups, case.width):
+        (features, width), name = weight.shape, type(weight).__name__
+        x, residual, bias = (
+            make.normal(case.rows, width),
+            make.normal(case.rows, features),
+            weights.normal(features),
+        )
+        out, total = make.nan(case.rows, features), make.holding(x)
+        target.kernels.linear(x, weight, out, bias, residual)
+        target.kernels.linear_backward(residual, weight, total, accumulate=True)
+        compare(name, out.to(dtype), reference.linear, x, weight.dense(), bias, residual)
+        compare(
+            f"{name} backward", total, lambda x, *rest: torch.addmm(x, *rest), x, residual, weight.dense()
+        )
+    make.assert_margins_untouched()
+
+
+def check_store_entries(target, dtype, case):
+    make, weights = case.makers(target, dtype)
+    new = [make.normal(case.rows, case.groups, case.width) for _ in range(2)]
+    seats = make.integers(0, 1, case.rows).to(target.device, torch.int32)
+    rows = torch.arange(case.rows, dtype=torch.int32, device=target.device)
+    for positions in (rows.where(rows % 2 == 1, -1), rows.flip(0), -1 - rows):
+        caches = [weights.normal(2, case.groups, case.rows, case.width) for _ in range(2)]
+        expected = [cache.clone() for cache in caches]
+        target.kernels.store_entries(*new, *caches, seats, positions)
+        for entries, cache, got in zip(new, expected, caches, strict=True):
+            for entry, seat, position in zip(entries, seats, positions, strict=True):
+                if position >= 0:
+                    cache[seat, :, position] = entry
+            assert torch.equal(got, cache)
+    weights.assert_margins_untouched()
 
 
 def check_rms_norm(target, dtype, case):
@@ -137,4 +200,13 @@ def check_geglu(target, dtype, case):
     _check_gated_activation("geglu", target, dtype, case)
 
 
-ROW_CHECKS = [check_linear, check_rms_norm, check_rope, check_scale, check_swiglu, check_geglu]
+ROW_CHECKS = [
+    check_linear,
+    check_quantised_linear,
+    check_store_entries,
+    check_rms_norm,
+    check_rope,
+    check_scale,
+    check_swiglu,
+    check_geglu,
+]

@@ -9,7 +9,7 @@ from crg_kernels.errors import InputError
 from tests.ops import attention_cases as cases
 from tests.ops.attention_cases import AttentionCase
 from tests.ops.harness import DTYPES, Tensors
-from tests.ops.row_cases import ROW_CHECKS, RowCase
+from tests.ops.row_cases import ROW_CHECKS, RowCase, quantised_weights
 
 SUBSETS = [slice(0, 1), slice(8, 9), slice(2, 4), slice(1, 6), slice(0, 8)]
 
@@ -66,6 +66,40 @@ def test_a_row_of_a_block_ignores_its_neighbours(cpu, dtype, threads, set_thread
             _block(cpu.kernels, x[rows], angles[:, rows], *weights), together, strict=True
         ):
             assert torch.equal(alone, whole[rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_row_of_a_quantised_product_ignores_its_neighbours(cpu, dtype, set_threads):
+    set_threads(2)
+    make = Tensors(cpu.device, torch.float32)
+
+    def there_and_back(x, weight):
+        out, back = make.nan(len(x), weight.shape[0]), make.nan(*x.shape)
+        cpu.kernels.linear(x, weight, out)
+        cpu.kernels.linear_backward(out, weight, back)
+        return back
+
+    for weight in quantised_weights(make, dtype, 131, 300):
+        x = make.normal(10, weight.shape[1])
+        x[9, 70] = torch.nan
+        together = there_and_back(x, weight)
+        assert together[9].isnan().all()
+        for rows in SUBSETS:
+            assert torch.equal(there_and_back(x[rows], weight), together[rows])
+
+
+def test_a_quantised_weight_whose_parts_do_not_fit_is_refused(cpu):
+    _, plain, _, nested, repacked = quantised_weights(
+        Tensors(cpu.device, torch.float32), torch.float32, 320, 128
+    )
+    for weight in (
+        plain._replace(code=plain.code[:8]),
+        plain._replace(levels=plain.levels[..., :16]),
+        nested._replace(nested=nested.nested._replace(absmax=nested.nested.absmax[:1])),
+        repacked._replace(levels=repacked.levels[1:]),
+    ):
+        with pytest.raises(InputError, match="do not fit together"):
+            cpu.kernels.linear(_zeros(1, 128), weight, _zeros(1, 320))
 
 
 def test_a_program_defers_its_kernels_and_keeps_their_tensors_alive(cpu, set_threads):

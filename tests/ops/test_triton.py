@@ -60,6 +60,7 @@ def _jobs():
     yield _attention(89, "float16", 256, 8, 4, 1, softcap=50.0, indexed=True)
     yield _attention(80, "float32", 64, 15, 5, 1)
     yield _rowwise(90, "bfloat16", 4096, 128)
+    yield {"capability": 90, "op": "quantised", "dtype": "bfloat16", "width": 1024}
     if FULL:
         for capability, dtype in product(SHARED_BYTES, ("float32", "float16", "bfloat16")):
             yield _rowwise(capability, dtype, 8192, 80)
@@ -83,7 +84,7 @@ def compiled():
 @pytest.mark.parametrize("name", JOBS)
 def test_kernels_compile_once_and_fit_the_card(compiled, name):
     job, kernels = JOBS[name], compiled[name]
-    assert len(kernels) == {"attention": 6, "rowwise": 8}[job["op"]]
+    assert len(kernels) == {"attention": 6, "rowwise": 9, "quantised": 6}[job["op"]]
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= SHARED_BYTES[job["capability"]], kernel

@@ -10,7 +10,8 @@ from triton import cdiv, next_power_of_2
 
 from crg_kernels.errors import BackendError, InputError
 from crg_kernels.ops.contract import Attention, Kernels
-from crg_kernels.ops.triton import backward, forward, rowwise
+from crg_kernels.ops.triton import backward, forward, quantised, rowwise
+from crg_kernels.ops.weights import FourBitWeight, Int8Weight, Weight
 
 _MAX_HEAD_SIZE = 512
 _MAX_SPLITS = 64
@@ -42,6 +43,12 @@ _TILES_32 = {
     512: [_Tile(4, 16, 8, 2)],
 }
 
+# For quantised weights, by whether the product is transposed. A tile has 32 or more bytes of each weight row.
+_PRODUCT_TILES = {
+    False: {"ROWS": 16, "OUTPUTS": 16, "DEPTH": 128},
+    True: {"ROWS": 16, "OUTPUTS": 64, "DEPTH": 32},
+}
+
 
 class _Plan(NamedTuple):
     """How one attention call is divided."""
@@ -54,7 +61,7 @@ class _Plan(NamedTuple):
 
 
 class TritonKernels(Kernels):
-    """Triton kernels for all but the matmuls, which stay with cuBLAS."""
+    """Triton kernels for all but the plain matmuls, which stay with cuBLAS."""
 
     name = "triton"
 
@@ -103,6 +110,31 @@ class TritonKernels(Kernels):
         self._split(backward.differentiate_split, a, sequences, plan, shared)
         self._merge(backward.merge_gradients, a, plan, (*shared, effects, dq, dk, dv), MEMBERS=members)
 
+    def store_entries(
+        self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, seats: Tensor, positions: Tensor
+    ) -> None:
+        args = *map(_view, (k, v, keys, values)), seats, positions
+        self.launch(rowwise.store_entries, k.shape[:2], k.device, *args, SIZE=k.shape[2])
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        out: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> None:
+        if isinstance(weight, Int8Weight | FourBitWeight):
+            self._quantised_product(x, weight, out, bias, residual, transposed=False)
+        else:
+            super().linear(x, weight, out, bias, residual)
+
+    def linear_backward(self, grad: Tensor, weight: Weight, out: Tensor, accumulate: bool = False) -> None:
+        if isinstance(weight, Int8Weight | FourBitWeight):
+            self._quantised_product(grad, weight, out, None, out if accumulate else None, transposed=True)
+        else:
+            super().linear_backward(grad, weight, out, accumulate)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, offset: float = 0.0) -> None:
         grid, meta = _norm_plan(x, weight)
         args = _view(x), *_view(weight), float(eps), float(offset), _view(out)
@@ -150,6 +182,29 @@ class TritonKernels(Kernels):
         self.launch(
             kernel, grid, tensors[0].device, *map(_view, tensors), width, BLOCK=_ELEMENTWISE_BLOCK, **more
         )
+
+    def _quantised_product(
+        self,
+        x: Tensor,
+        weight: Int8Weight | FourBitWeight,
+        out: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        transposed: bool,
+    ) -> None:
+        code, nested, block_size = None, None, 0
+        if isinstance(weight, FourBitWeight):
+            code, block_size = weight.code, 2 * weight.levels.shape[2]
+            nested = weight.nested and tuple(weight.nested)
+        args = (
+            *(_view(x), _view(out), bias, None if residual is None else _view(residual)),
+            *(_view(weight.levels.flatten(1)), weight.absmax.contiguous(), code, nested),
+            *(len(x), tuple(weight.shape)),
+        )
+        tile = _PRODUCT_TILES[transposed]
+        grid = cdiv(len(x), tile["ROWS"]), cdiv(out.shape[1], tile["OUTPUTS"])
+        meta = {"BLOCK_SIZE": block_size, "TRANSPOSED": transposed, **tile, **_ALL_REGISTERS}
+        self.launch(quantised.product, grid, x.device, *args, **meta)
 
     def _plan(self, a: Attention) -> _Plan:
         batch, rows, heads, size = a.q.shape

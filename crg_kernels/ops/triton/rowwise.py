@@ -148,3 +148,21 @@ def glu_backward(
     scaled = _get(grad, width, BLOCK) * sigmoid
     _put(d_gate, scaled * y * (1.0 + x * slope * _sigmoid(-u)), width, BLOCK)
     _put(d_up, scaled * x, width, BLOCK)
+
+
+@triton.jit
+def store_entries(
+    k: tl.tuple,
+    v: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    seats: tl.tensor,
+    positions: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0), tl.program_id(1)
+    position = tl.load(positions + row)
+    if position >= 0:
+        place = (tl.load(seats + row), head, position)
+        store_vector(at(keys, place), load_vector(at(k, (row, head)), SIZE), SIZE)
+        store_vector(at(values, place), load_vector(at(v, (row, head)), SIZE), SIZE)

@@ -20,6 +20,7 @@ _HEADROOM = 256  # The cache grows by this much, so a generous max_new_tokens co
 
 class FusedDecoder:
     lockstep = False
+    takes_guesses = True
 
     def __init__(self, workspace: Workspace, spec: DecoderSpec, transform: Transform | None) -> None:
         """`transform` is what the model does to its head's output, if anything."""
@@ -118,20 +119,22 @@ class FusedDecoder:
     def _place(self, rows: Sequence[Probe]) -> Tensor:
         """Tell the passes each row's seat and position. Returns the rows' tokens."""
         space, count = self._space, self._space.padded(len(rows))
-        table = [(row.seat, row.position, row.token or 0) for row in rows]
-        table += [(0, 0, 0)] * (count - len(rows))  # A padding row must not see what is not yet written.
-        seats, positions, tokens = torch.tensor(table, device=self._stack.device).unbind(1)
+        table = [(x.seat, x.position, x.position if x.is_seen else -1, x.token or 0) for x in rows]
+        table += [(0, 0, -1, 0)] * (count - len(rows))  # A padding row must not see what is not yet written.
+        seats, positions, seen_positions, tokens = torch.tensor(table, device=self._stack.device).unbind(1)
         space.seats[:count] = seats
         space.span[:count, 1] = positions
+        space.seen_positions[:count] = seen_positions
         space.angles[:count] = space.angle_table[seats, positions]
         return tokens
 
     def keep(self, rows: Sequence[int], pending: Sequence[int]) -> None:
-        self._space.cache.write(rows, [self._probes[row] for row in rows])
+        if unseen := [row for row in rows if not self._probes[row].is_seen]:
+            self._space.cache.write(unseen, [self._probes[row] for row in unseen])
         if pending:
             target = slice(len(self._pending), len(self._pending) + len(pending))
             self._space.saving.copy(row_index(pending), target)
-            self._pending += [self._probes[row] for row in pending]
+            self._pending += [self._probes[row]._replace(is_seen=False) for row in pending]
             if self._transform:
                 self._head_outputs += [self._latest_head_outputs[row] for row in pending]
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from crg_kernels.models import quantised
 from crg_kernels.runtime.fused import lora
 from crg_kernels.runtime.fused.operations import (
     GatedActivation,
@@ -95,7 +96,10 @@ class Graph:
         return self._add(self.attention_of[layer])
 
     def _product(self, module: Any, x: Value, residual: Value | None = None) -> Value:
-        return self._add(Linear((x,), Value(len(module.weight)), residual, module.weight, module.bias))
+        weight = quantised.weight_of(module) if quantised.is_quantised(module) else module.weight
+        if weight is None:
+            raise NotFusable(f"its {type(module).__name__} keeps its weight in a form that no kernel reads")
+        return self._add(Linear((x,), Value(weight.shape[0]), residual, weight, module.bias))
 
     def _add(self, op: Op) -> Value:
         self.stages[-1].append(op)

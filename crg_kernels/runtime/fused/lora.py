@@ -6,6 +6,12 @@ from torch import nn
 
 from crg_kernels.runtime.fused.provenance import NotFusable
 
+_LAYERS = {
+    ("peft.tuners.lora.layer", "Linear"),
+    ("peft.tuners.lora.bnb", "Linear4bit"),
+    ("peft.tuners.lora.bnb", "Linear8bitLt"),
+}
+
 
 class Adapter(NamedTuple):
     down: nn.Linear  # PEFT's A,
@@ -14,7 +20,7 @@ class Adapter(NamedTuple):
 
 
 def is_lora(module: nn.Module) -> bool:
-    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
+    return (type(module).__module__, type(module).__name__) in _LAYERS
 
 
 def split(module: Any) -> tuple[nn.Linear, list[Adapter]]:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from crg_kernels.ops import Attention, Kernels
+from crg_kernels.ops.weights import Weight
 
 
 @dataclass(eq=False)
@@ -27,6 +28,10 @@ class Rows(Protocol):
     @property
     def seats(self) -> Tensor | None:
         """Each row's, unless there is only one."""
+
+    @property
+    def seen_places(self) -> tuple[Tensor, Tensor]:
+        """Each row's seat, and its position if later rows see it, or else a negative one."""
 
     def __getitem__(self, value: Value) -> Tensor: ...
 
@@ -69,7 +74,7 @@ class Op:
 
 @dataclass(eq=False)
 class Linear(Op):
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None
 
     def forward(self, rows: Rows) -> None:
@@ -169,8 +174,11 @@ class RouteAttention(Op):
 
     def forward(self, rows: Rows) -> None:
         routes, stats = self._softmax(rows) if rows.splits else (None, None)
-        out = self.by_head(rows, rows[self.out])
-        rows.kernels.attention(rows.attention(self), out, routes, stats, rows.seats)
+        inputs, out = rows.attention(self), self.by_head(rows, rows[self.out])
+        if self.cached_layer == self.layer:
+            k, v = inputs.k.flatten(0, 1), inputs.v.flatten(0, 1)
+            rows.kernels.store_entries(k, v, inputs.keys, inputs.values, *rows.seen_places)
+        rows.kernels.attention(inputs, out, routes, stats, rows.seats)
 
     def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
         routes, stats = self._softmax(rows)

@@ -68,6 +68,7 @@ class Passes:
             )
 
         self.seats = torch.zeros(sizes.rows, dtype=torch.int32, device=device)
+        self.seen_positions = torch.full_like(self.seats, -1)  # Negative for a row that is not seen.
         self.span = self.seats.new_zeros((sizes.rows, 2))
         self.angles = self.seats.new_zeros((sizes.rows, 2, graph.angle_count), dtype=wide_dtype(dtype))
         self.effects = self.angles.new_zeros((len(self._stages) - 1, sizes.rows, stack.heads, 2))
@@ -148,6 +149,10 @@ class _Rows:
         """With one seat, all rows share each read of its keys."""
         x = x.unflatten(1, shape) if shape else x
         return x[None] if self.seats is None else x[:, None]
+
+    @property
+    def seen_places(self) -> tuple[Tensor, Tensor]:
+        return self.passes.seats[: self.count], self.passes.seen_positions[: self.count]
 
     def angles(self, columns: slice) -> tuple[Tensor, Tensor]:
         angles = self.passes.angles[: self.count, :, columns]

@@ -1,4 +1,4 @@
-"""Whether the code behind some modules is still the code that torch, transformers and PEFT ship.
+"""Whether the code behind some modules is still the code that torch, transformers and their kin ship.
 
 A patch may be older than our import, so there is no snapshot to compare with. But a function's globals
 and code show where it was defined, whatever `functools.wraps` has made its names say.
@@ -12,10 +12,11 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
+from crg_kernels.models import quantised
 from crg_kernels.runtime import routing
 
 # transformers decorates its modules with `kernels`, if that package is installed.
-_STOCK_PACKAGES = ("torch", "transformers", "peft", "kernels")
+_STOCK_PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", "kernels")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _METHODS = ("forward", "__call__", "_call_impl", "prepare_inputs_for_generation")
 
@@ -52,7 +53,7 @@ def is_stock(function: Any) -> bool:
 
 def _require_no_hook(module: nn.Module) -> None:
     state = vars(module)
-    if "forward" in state:
+    if "forward" in state and not isinstance(state["forward"], quantised.DequantisingForward):
         raise NotFusable(f"its {type(module).__name__} has a replaced forward")
     for kind in _HOOKS:
         for hook in state[kind].values():

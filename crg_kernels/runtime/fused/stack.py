@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
+from crg_kernels.models import quantised
 from crg_kernels.models.anatomy import MROPE_DECODERS, Anatomy
 from crg_kernels.runtime.fused import lora
 from crg_kernels.runtime.fused.families import FAMILIES
@@ -26,7 +28,7 @@ _PARTS: dict[tuple[str, ...], tuple[tuple[str, ...], tuple[str, ...]]] = {
     ("self_attn",): (("Attention",), ()),
     ("mlp",): (("MLP",), ()),
     ("act_fn",): (("",), ()),
-    ("_proj", "_projection", "_gate", "lm_head"): (("Linear",), ("weight", "bias")),
+    ("_proj", "_projection", "_gate", "lm_head"): (("Linear", *quantised.LAYERS), ("weight", "bias")),
     ("norm",): (("RMSNorm",), ("weight",)),
 }
 
@@ -44,7 +46,8 @@ class Stack:
         code = stock_code(
             [anatomy.model, anatomy.model.base_model, *decoder.modules(), *anatomy.head.modules()]
         )
-        weights = [x for module in parts for x in module._parameters.values() if x is not None]
+        plain_parts = [module for module in parts if not quantised.is_quantised(module)]
+        weights = [x for module in plain_parts for x in module._parameters.values() if x is not None]
         self.device, self.dtype = weights[0].device, weights[0].dtype
         if not all(self._is_plain(x) and x.dtype == self.dtype for x in weights):
             raise NotFusable("its weights are not plain tensors of one dtype on one device")
@@ -96,12 +99,12 @@ class Stack:
 
     def _identity(self, op: Op) -> list[object]:
         identity: list[object] = [type(op)]
-        for field in vars(op).values():
+        for field in tree_leaves(vars(op)):
             if isinstance(field, Tensor):
                 if not self._is_plain(field):
-                    raise NotFusable("its adapters are not plain tensors on its device")
+                    raise NotFusable("its adapters or quantised weights are not plain tensors on its device")
                 identity.append((field.data_ptr(), field.shape, field.stride(), field.dtype))
-            elif not isinstance(field, Value | tuple):
+            elif not isinstance(field, Value):
                 identity.append(field)
         return identity
 
@@ -117,7 +120,7 @@ def _checked_parts(anatomy: Anatomy) -> Iterator[nn.Module]:
         if part is None:
             raise NotFusable(f"it has an added module, {path}")
         class_endings, tensor_endings = part
-        is_shipped = kind in _PLAIN_MODULES or kind.__module__ in homes
+        is_shipped = kind in _PLAIN_MODULES or kind.__module__ in homes or quantised.is_quantised(module)
         if not is_shipped or not kind.__name__.endswith(class_endings):
             raise NotFusable(f"its {name} is a {kind.__module__}.{kind.__name__}")
         for tensor in (*module._parameters, *module._buffers):
