@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := pyproject.toml setup.py $(wildcard csrc/* python_bindings/*)
+LLAMA_CPP_PYTHON := 0.3.38
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint test-newest test-oldest sanitize benchmark gpu-check
+.PHONY: demo test lint test-newest test-oldest sanitize benchmark llama-cpp gpu-check
 
 demo: .venv/with-demo
 	$(BIN)/crg generate --compare --method paper --method contrast --one-tile \
@@ -38,6 +39,8 @@ sanitize: .venv/with-dev
 benchmark: .venv/with-dev
 	$(BIN)/python -m pytest benchmarks $(ARGS)
 
+llama-cpp: .llama-cpp/converted
+
 # Installs and builds nothing, so that it runs offline.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
@@ -61,4 +64,22 @@ $(BIN)/python:
 .oldest/installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target .oldest \
 		'transformers==5.17.*' 'triton==3.6.*; sys_platform == "linux"'
+	touch $@
+
+# Only the library is built, as installing the package would also compile tools that the benchmark never runs.
+.llama-cpp/built: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target .llama-cpp/packages \
+		diskcache sentencepiece
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest .llama-cpp \
+		'llama-cpp-python==$(LLAMA_CPP_PYTHON)'
+	mkdir -p .llama-cpp/source
+	tar -xzf .llama-cpp/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C .llama-cpp/source --strip-components 1
+	cmake -S .llama-cpp/source/vendor/llama.cpp -B .llama-cpp/build -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=ON -DGGML_OPENMP=ON -DBUILD_SHARED_LIBS=ON -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON \
+		$(patsubst %,-DLLAMA_BUILD_%=OFF,COMMON TESTS TOOLS EXAMPLES SERVER APP)
+	+cmake --build .llama-cpp/build --target llama
+	touch $@
+
+.llama-cpp/converted: .llama-cpp/built | .venv/with-dev
+	$(BIN)/python -m benchmarks.llama_cpp_peer
 	touch $@
