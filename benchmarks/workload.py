@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import json
+from pathlib import Path
 from unittest import mock
 
 import skimage.data
@@ -19,6 +21,12 @@ from crg_kernels.profiling.timing import Clock
 
 DEVICE = find_device(None)
 MODELS = {size: f"HuggingFaceTB/SmolVLM-{size}-Instruct" for size in ("256M", "500M")}
+EARLIER_ANSWERS = Path(__file__).with_name("earlier_answers.json")
+
+
+def earlier_answers(size):
+    """200 lists of tokens."""
+    return json.loads(EARLIER_ANSWERS.read_text())[size]
 
 
 def photos(folder=None):

@@ -2,14 +2,28 @@
 
 from typing import NamedTuple
 
+import torch
+
 from crg_kernels.config import CRGConfig
 from crg_kernels.decoding.sequence import Draft, Sequence
 from crg_kernels.runtime.interface import Probe
 
 _DEPTH, _CANDIDATES = 8, 3
+_MOST_PROBES = 16  # Of one sequence in one sweep.
 _PENDING_ROWS = 32  # All sequences' windows share them.
 _WAITING_SHARE = 0.25  # A backward pass runs once this share of the sequences waits for one.
-_FREE_ROWS = {"cpu": 8, "cuda": 64}  # Up to here, a sweep's time is that of reading the weights.
+_DOUBTFUL_HOLDS = 0.6  # How often a draft with a close runner-up survives its check.
+
+
+class Rows(NamedTuple):
+    """What rows cost on some hardware."""
+
+    free: int  # Up to here, most of a sweep's time is that of reading the weights.
+    least_chance: float  # Of being needed, for a guess to be worth one of them.
+
+
+_ROWS = {"cuda": Rows(64, 0.02), "AVX512": Rows(8, 0.1)}
+_OTHER_ROWS = Rows(8, 0.25)
 
 
 class Lookahead(NamedTuple):
@@ -17,6 +31,7 @@ class Lookahead(NamedTuple):
 
     depth: int = 1  # The most drafts of one sequence.
     free_rows: int = 0  # With none, a gated forward carries no probes.
+    least_chance: float = 1.0
     margin: float = 0.0
     reach: float = 0.0
 
@@ -31,22 +46,28 @@ class Lookahead(NamedTuple):
             depth = max(_PENDING_ROWS // seats, 1)
         if not depth:
             return cls()
-        return cls(depth, _FREE_ROWS.get(device_type, _FREE_ROWS["cpu"]), method.margin, method.reach)
+        hardware = torch.backends.cpu.get_cpu_capability() if device_type == "cpu" else device_type
+        rows = _ROWS.get(hardware, _OTHER_ROWS)
+        return cls(depth, rows.free, rows.least_chance, method.margin, method.reach)
 
     def most_probes(self, seats: int) -> int:
-        return max(seats, min(seats * _CANDIDATES, self.free_rows))
+        return max(seats, min(seats * _MOST_PROBES, self.free_rows))
 
-    def can_probe(self, sequence: Sequence) -> bool:
-        """Whether it is worth drafting the sequence's next position before any check."""
+    def can_draft(self, sequence: Sequence) -> bool:
+        """Whether the sequence has a next position, and room for its draft."""
         if not sequence.drafts:
             return True
         last = sequence.drafts[-1]
-        return (
-            len(sequence.drafts) < self.depth
-            and last.step > 0  # The first token is not kept waiting.
-            and self._is_confident(last)
-            and not _ends(last, last.proposal)
-        )
+        return len(sequence.drafts) < self.depth and not _ends(last, last.proposal)
+
+    def can_probe(self, sequence: Sequence) -> bool:
+        """Whether it is worth a sweep to draft that position before any check."""
+        # The first token is not kept waiting.
+        return self.can_draft(sequence) and all(x.step > 0 and self._is_confident(x) for x in sequence.drafts)
+
+    def chance_to_hold(self, sequence: Sequence) -> float:
+        """That all of its drafts survive their check."""
+        return _DOUBTFUL_HOLDS ** sum(not self._is_confident(draft) for draft in sequence.drafts)
 
     def should_check(self, waiting: int, running: int, takes_backward: bool) -> bool:
         """Probes ride along with a gated forward, but a backward pass is a sweep of its own."""
@@ -67,7 +88,7 @@ class Lookahead(NamedTuple):
             tokens = [last.proposal, *near][:_CANDIDATES]
         else:  # Each row costs time, so it goes only to a token that is nearly sure.
             tokens = [last.proposal] if self._is_confident(last) else []
-        return [probe._replace(token=token) for token in tokens if not _ends(last, token)]
+        return [probe._replace(token=x, is_seen=x == last.proposal) for x in tokens if not _ends(last, x)]
 
     def _is_confident(self, draft: Draft) -> bool:
         return not draft.acts or all(gap > self.margin for gap in draft.runners_up.values())

@@ -3,6 +3,7 @@
 The cache holds ungated entries, so acting at a position changes nothing but the token emitted there.
 The loop therefore drafts ahead while it is confident, checks all pending drafts with one backward pass
 and one gated forward, and keeps each sequence's up to the first whose token changed.
+Rows to spare in a sweep go to guessed continuations.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ from crg_kernels import meter, ops
 from crg_kernels.decoding.call import Call
 from crg_kernels.decoding.choices import Proposal, choose, propose
 from crg_kernels.decoding.effects import Measured, measure
+from crg_kernels.decoding.guesses import Guesser, Start
+from crg_kernels.decoding.ngrams import CONTEXT, NgramCounts
 from crg_kernels.decoding.plan import Plan
 from crg_kernels.decoding.rule import Context
 from crg_kernels.decoding.sequence import Draft, Sequence, Step, StepRoutes
@@ -26,11 +29,15 @@ from crg_kernels.runtime.interface import Decoder, Probe
 
 
 class Loop:
-    """`second_decoder` runs the method's second prompt, if it has one."""
+    """`second_decoder` runs the method's second prompt, if it has one. Emitted tokens go into `counts`."""
 
-    def __init__(self, plan: Plan, decoder: Decoder, second_decoder: Decoder | None) -> None:
+    def __init__(
+        self, plan: Plan, decoder: Decoder, second_decoder: Decoder | None, counts: NgramCounts
+    ) -> None:
         self.plan, self._method, self._lookahead = plan, plan.method, plan.lookahead
         self.decoder, self.second_decoder = decoder, second_decoder
+        self._counts = counts
+        self._guesser = Guesser(counts, plan.anatomy.decoder.config.vocab_size, plan.lookahead.least_chance)
         self.sequences: list[Sequence] = []
         self._pending: list[Draft] = []  # In the order of the decoder's pending rows.
 
@@ -85,12 +92,37 @@ class Loop:
             self._check(running)
             return
         probes = [sequence.next_probe() for sequence in ready]
+        probes += self._guesses(probes, is_check=False)
         meter.count(whole_sweeps=1)
         with meter.phase("probe"):
             logits = self.decoder.sweep(probes)
-        self._draft(dict(enumerate(ready)), logits)
+        self._draft_along(probes, logits)
 
     # Drafting.
+
+    def _guesses(self, probes: list[Probe], is_check: bool) -> list[Probe]:
+        """What fills a sweep of these probes. A check's sweep holds the pending rows too, and settles them."""
+        lookahead, seen = self._lookahead, {probe.seat for probe in probes if probe.is_seen}
+        gated_rows = sum(draft.acts for draft in self._pending) if is_check else 0
+        spare_rows = min(self.plan.spec.probes, lookahead.free_rows - gated_rows) - len(probes)
+        starts = [
+            Start(x, lookahead.chance_to_hold(x), lookahead.depth - (0 if is_check else len(x.drafts)))
+            for x in self.sequences
+            if x.seat in seen and x.end is None
+        ]
+        return self._guesser.probes(starts, spare_rows if self.decoder.takes_guesses else 0)
+
+    def _draft_along(self, probes: list[Probe], logits: Tensor) -> None:
+        """Draft from the latest sweep, for as long as it has a sequence's next probe."""
+        rows = {probe._replace(is_seen=True): row for row, probe in enumerate(probes)}
+        sequences = self.sequences
+        while True:
+            going_on = [x for x in self.running() if x in sequences and self._lookahead.can_draft(x)]
+            by_row = {rows.pop(probe): x for x in going_on if (probe := x.next_probe()) in rows}
+            if not by_row:
+                return
+            self._draft(by_row, logits[list(by_row)])
+            sequences = [sequence for row, sequence in by_row.items() if probes[row].is_seen]
 
     def _draft(self, by_row: dict[int, Sequence], logits: Tensor) -> None:
         """Draft each sequence's next position from its row of the latest sweep, whose `logits` these are."""
@@ -155,10 +187,7 @@ class Loop:
             self._record_routes(objectives, measured, gates)
         self._pending = []
         self.decoder.clear_pending()
-        next_probes = {sequence.next_probe(): sequence for sequence in self.running()}
-        by_row = {row: next_probes[probe] for row, probe in enumerate(carried) if probe in next_probes}
-        if by_row:
-            self._draft(by_row, carried_logits[list(by_row)])
+        self._draft_along(carried, carried_logits)
 
     def _measure(self) -> tuple[list[tuple[int, ...]], Measured | None]:
         """The pending drafts' objectives and the effects on those, if any are needed."""
@@ -195,6 +224,7 @@ class Loop:
         if not acting:
             return [], gates
         carried = [probe for x in running for probe in self._lookahead.carried(x, len(running))]
+        carried += self._guesses(carried, is_check=True)
         meter.count(whole_sweeps=bool(carried), upper_sweeps=not carried)
         with meter.phase("gated forward"):
             logits = self.decoder.sweep(carried, acting, gates[acting])
@@ -259,6 +289,7 @@ class Loop:
             step = Step(self.plan.padding, self.plan.padding, acted=False, state=draft.state)
         else:
             step = Step(token, draft.proposal, acted, self._method.advance(draft, token))
+            self._counts.add([token], after=draft.prompt[-CONTEXT:] + draft.answer[-CONTEXT:])
             meter.count(tokens=1, changed=token != draft.proposal)
             if not draft.choice.is_finite:
                 step.failure = non_finite("route effects or gated logits" if acted else "logits", draft.step)
@@ -271,7 +302,7 @@ class Loop:
 
 
 @contextmanager
-def open_loop(plan: Plan, pad: int | None = None) -> Iterator[Loop]:
+def open_loop(plan: Plan, pad: int | None = None, counts: NgramCounts | None = None) -> Iterator[Loop]:
     """`pad` is the call's padding token, in case the decoder has to go in lockstep."""
     with ExitStack() as stack:
         decoder = stack.enter_context(open_decoder(plan.anatomy, plan.spec))
@@ -279,4 +310,4 @@ def open_loop(plan: Plan, pad: int | None = None) -> Iterator[Loop]:
         second_decoder = stack.enter_context(open_decoder(plan.anatomy, second_spec)) if second_spec else None
         if decoder.lockstep:
             plan.go_in_lockstep(pad)
-        yield Loop(plan, decoder, second_decoder)
+        yield Loop(plan, decoder, second_decoder, counts or NgramCounts())

@@ -1,12 +1,15 @@
 """One answer as it grows. It owns its length, its tokens and the method's state."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from crg_kernels.decoding.call import Call
 from crg_kernels.decoding.choices import Choice
+from crg_kernels.decoding.ngrams import NgramCounts
 from crg_kernels.decoding.rule import Context
 from crg_kernels.errors import NumericalError
 from crg_kernels.methods import Position
@@ -62,6 +65,12 @@ class Sequence:
     drafts: list[Draft] = field(default_factory=list)  # Each assumes the proposals of those before it.
     end: int | None = None  # The answer's length, once it has ended. Any later steps are padding.
 
+    @cached_property
+    def prompt_counts(self) -> NgramCounts:
+        counts = NgramCounts()
+        counts.add(token for token, _ in groupby(self.prompt))  # An image is one token, many times over.
+        return counts
+
     @property
     def answer(self) -> tuple[int, ...]:
         return tuple(step.token for step in self.steps)
@@ -77,8 +86,8 @@ class Sequence:
     def next_probe(self) -> Probe:
         position = self.prompt_length - 1 + len(self.steps) + len(self.drafts)
         if self.drafts:
-            return Probe(self.seat, position, self.drafts[-1].proposal)
-        return Probe(self.seat, position, self.steps[-1].token if self.steps else None)
+            return Probe(self.seat, position, self.drafts[-1].proposal, is_seen=True)
+        return Probe(self.seat, position, self.steps[-1].token if self.steps else None, is_seen=True)
 
     def emit(self, step: Step) -> None:
         """Settle the first draft. The others fall if its token is not the one that they assumed."""

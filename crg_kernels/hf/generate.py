@@ -13,6 +13,7 @@ from crg_kernels import meter, ops
 from crg_kernels.config import CRGConfig
 from crg_kernels.decoding.call import Call
 from crg_kernels.decoding.loop import open_loop
+from crg_kernels.decoding.ngrams import NgramCounts
 from crg_kernels.decoding.plan import Plan
 from crg_kernels.decoding.transcript import Transcript
 from crg_kernels.errors import InputError, UnsupportedError
@@ -117,6 +118,9 @@ class _Decoding:
         self._anatomy, self._gating, self._arguments = anatomy, gating, kwargs
         self._visual_mask = kwargs.pop("visual_mask", None)
         self._keeps_routes = bool(kwargs.pop("output_routes", False))
+        self._counts = kwargs.pop("ngram_counts", None)
+        if not isinstance(self._counts, NgramCounts | None):
+            raise InputError(f"ngram_counts must be a crg.NgramCounts, not {type(self._counts).__name__}.")
         self.has_run = False
         self.preparation = ExitStack()  # It is closed before the first token.
 
@@ -147,7 +151,7 @@ class _Decoding:
             plan.go_in_lockstep(call.pad)
         elif keeps_cache or call.outputs_scores or call.outputs_logits:  # These cover the padding too.
             plan.padding = call.pad
-        with open_loop(plan, call.pad) as loop:
+        with open_loop(plan, call.pad, self._counts) as loop:
             sequences = loop.add(rows, prompt, second_prompt)
             transcript = Transcript(sequences, plan, self._arguments.get("streamer"))
             with meter.phase("other"):

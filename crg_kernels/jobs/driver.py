@@ -10,6 +10,7 @@ from torch import Tensor
 from crg_kernels.config import CRGConfig
 from crg_kernels.decoding.call import Call
 from crg_kernels.decoding.loop import Loop, open_loop
+from crg_kernels.decoding.ngrams import NgramCounts
 from crg_kernels.decoding.plan import Plan
 from crg_kernels.decoding.sequence import Sequence
 from crg_kernels.decoding.transcript import GatedOutput, Transcript
@@ -42,6 +43,7 @@ class Driver:
         self._prefiller, self._keeps_routes = prefiller, keeps_routes
         self.batch_size = batch_size if prefiller.batches else 1
         self.vocabulary = Vocabulary(prefiller.anatomy.model, prefiller.chat.processor)
+        self._counts = NgramCounts()
 
     def run(
         self, config: CRGConfig, tasks: Iterable[Task], finish: Callable[[list[tuple[Any, Outcome]]], object]
@@ -52,7 +54,7 @@ class Driver:
             steps = max(task.call.limit for task in first_tasks)
             anatomy = self._prefiller.anatomy
             plan = Plan(anatomy, config, self.vocabulary, len(first_tasks), steps, self._keeps_routes)
-            with open_loop(plan, first_tasks[0].call.pad) as loop:
+            with open_loop(plan, first_tasks[0].call.pad, self._counts) as loop:
                 batch = _Batch(loop, self._prefiller)
                 if plan.lockstep:
                     batch.start(first_tasks)
