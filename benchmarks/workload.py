@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from crg_kernels.defaults import DEFAULT_PROMPT
 from crg_kernels.hf.loading import find_device
-from crg_kernels.inputs.chat import DEFAULT_PROMPT
 from crg_kernels.inputs.images import load_image
 from crg_kernels.profiling.timing import Clock
 

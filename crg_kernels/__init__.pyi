@@ -1,5 +1,6 @@
 from . import config, errors, methods, ops, reference
 from .config import CRGConfig
+from .decoding.ngrams import NgramCounts
 from .decoding.transcript import Routes
 from .errors import (
     BackendError,
@@ -33,6 +34,7 @@ __all__ = [
     "Effects",
     "InputError",
     "Method",
+    "NgramCounts",
     "NumericalError",
     "Position",
     "RandomHeads",

@@ -1,9 +1,10 @@
 """Guessed continuations, which fill a sweep's spare rows. One that holds saves a sweep."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from crg_kernels.decoding.ngrams import CONTEXT, NgramCounts, chances
+from crg_kernels.decoding.rule import Context
 from crg_kernels.decoding.sequence import Sequence
 from crg_kernels.runtime.interface import Probe
 
@@ -51,3 +52,19 @@ class Guesser(NamedTuple):
 
     def _can_go_on_from(self, token: int, sequence: Sequence) -> bool:
         return 0 <= token < self.vocabulary_size and token not in sequence.call.eos
+
+
+def row_contexts(sequence: Sequence, probes: list[Probe]) -> Iterator[tuple[int, Context]]:
+    """The rows of a sweep that the sequence may yet draft from, with what comes before each."""
+    next_probe, context = sequence.next_probe(), sequence.context
+    own = {row: probe for row, probe in enumerate(probes) if probe.seat == sequence.seat}
+    first = next((row for row, probe in own.items() if probe._replace(is_seen=True) == next_probe), None)
+    if first is None:
+        return
+    yield first, context
+    if own[first].is_seen:
+        guesses = {row: probe for row, probe in own.items() if probe.position > next_probe.position}
+        seen = [probe.token for probe in guesses.values() if probe.is_seen]
+        for row, probe in guesses.items():
+            guessed: list[Any] = [*seen[: probe.position - next_probe.position - 1], probe.token]
+            yield row, context._replace(answer=(*context.answer, *guessed))

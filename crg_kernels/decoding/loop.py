@@ -17,7 +17,7 @@ from crg_kernels import meter, ops
 from crg_kernels.decoding.call import Call
 from crg_kernels.decoding.choices import Proposal, choose, propose
 from crg_kernels.decoding.effects import Measured, measure
-from crg_kernels.decoding.guesses import Guesser, Start
+from crg_kernels.decoding.guesses import Guesser, Start, row_contexts
 from crg_kernels.decoding.ngrams import CONTEXT, NgramCounts
 from crg_kernels.decoding.plan import Plan
 from crg_kernels.decoding.rule import Context
@@ -101,7 +101,7 @@ class Loop:
     # Drafting.
 
     def _guesses(self, probes: list[Probe], is_check: bool) -> list[Probe]:
-        """What fills a sweep of these probes. A check's sweep holds the pending rows too, and settles them."""
+        """What fills a sweep of these probes. That of a check holds the pending rows, and settles them."""
         lookahead, seen = self._lookahead, {probe.seat for probe in probes if probe.is_seen}
         gated_rows = sum(draft.acts for draft in self._pending) if is_check else 0
         spare_rows = min(self.plan.spec.probes, lookahead.free_rows - gated_rows) - len(probes)
@@ -114,23 +114,25 @@ class Loop:
 
     def _draft_along(self, probes: list[Probe], logits: Tensor) -> None:
         """Draft from the latest sweep, for as long as it has a sequence's next probe."""
-        rows = {probe._replace(is_seen=True): row for row, probe in enumerate(probes)}
-        sequences = self.sequences
-        while True:
-            going_on = [x for x in self.running() if x in sequences and self._lookahead.can_draft(x)]
-            by_row = {rows.pop(probe): x for x in going_on if (probe := x.next_probe()) in rows}
-            if not by_row:
-                return
-            self._draft(by_row, logits[list(by_row)])
-            sequences = [sequence for row, sequence in by_row.items() if probes[row].is_seen]
+        sequences = self.running()
+        contexts = {row: (x, context) for x in sequences for row, context in row_contexts(x, probes)}
+        if not contexts:
+            return
+        rules = [sequence.call.rule for sequence, _ in contexts.values()]
+        needed_logits = logits if list(contexts) == list(range(len(logits))) else logits[list(contexts)]
+        proposed = propose(rules, [context for _, context in contexts.values()], needed_logits)
+        proposals = dict(zip(contexts, proposed, strict=True))
+        rows = {probes[row]._replace(is_seen=True): row for row in contexts}
+        while by_row := {rows.pop(probe): x for x in sequences if (probe := x.next_probe()) in rows}:
+            self._draft(by_row, [proposals[row] for row in by_row], [logits[row] for row in by_row])
+            seen = [sequence for row, sequence in by_row.items() if probes[row].is_seen]
+            sequences = [x for x in self.running() if x in seen and self._lookahead.can_draft(x)]
 
-    def _draft(self, by_row: dict[int, Sequence], logits: Tensor) -> None:
-        """Draft each sequence's next position from its row of the latest sweep, whose `logits` these are."""
+    def _draft(self, by_row: dict[int, Sequence], proposals: list[Proposal], logits: list[Tensor]) -> None:
+        """Draft each sequence's next position from its row of the latest sweep."""
         rows, sequences = list(by_row), list(by_row.values())
         second_logits = self._probe_second_prompt(sequences)
-        contexts = [sequence.context for sequence in sequences]
-        proposals = propose([sequence.call.rule for sequence in sequences], contexts, logits)
-        drafts = list(map(self._new_draft, sequences, contexts, proposals, logits, second_logits))
+        drafts = list(map(self._new_draft, sequences, proposals, logits, second_logits))
         self.decoder.keep(rows, [row for row, draft in zip(rows, drafts, strict=True) if draft.is_pending])
         self._pending += [draft for draft in drafts if draft.is_pending]
         if not (self.plan.lockstep and self._pending):
@@ -146,8 +148,9 @@ class Loop:
         return list(logits)
 
     def _new_draft(
-        self, sequence: Sequence, context: Context, proposal: Proposal, logits: Tensor, second: Tensor | None
+        self, sequence: Sequence, proposal: Proposal, logits: Tensor, second: Tensor | None
     ) -> Draft:
+        context = sequence.context
         if sequence.drafts:
             state = self._method.advance(sequence.drafts[-1], sequence.drafts[-1].proposal)
         else:

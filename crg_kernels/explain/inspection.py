@@ -8,6 +8,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from crg_kernels.config import CRGConfig
+from crg_kernels.defaults import DEFAULT_PROMPT
 from crg_kernels.errors import InputError
 from crg_kernels.explain.calibration import Calibration
 from crg_kernels.explain.forcing import candidates, force
@@ -18,7 +19,7 @@ from crg_kernels.explain.words import read_words
 from crg_kernels.hf.generate import Gating, gated_generate
 from crg_kernels.hf.options import GREEDY
 from crg_kernels.hf.switch import config_for
-from crg_kernels.inputs.chat import DEFAULT_PROMPT, Chat, require_processor
+from crg_kernels.inputs.chat import Chat, require_processor
 from crg_kernels.inputs.images import as_shown, load_image
 from crg_kernels.methods.gating import conflicts
 from crg_kernels.models.anatomy import Anatomy

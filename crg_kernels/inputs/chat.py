@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
-from crg_kernels.defaults import DEFAULT_PROMPT as DEFAULT_PROMPT
 from crg_kernels.errors import CRGWarning, InputError
 from crg_kernels.inputs.template import Template
 
