@@ -8,19 +8,16 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
+from transformers import AutoProcessor
 
 import crg_kernels as crg
 from benchmarks import llama_cpp_peer, workload
 from benchmarks.test_decode import PAPER, TOKENS, each_model, prepared
+from crg_kernels.hf.loading import Checkpoint
 from crg_kernels.profiling import timing
 
 CONFIGS = {"contrast": crg.CRGConfig(), "paper": PAPER}
 PEER_TYPES = {"bf16": "bf16", "int8": "Q8_0", "nf4": "Q4_0"}
-QUANTIZATIONS = {
-    "int8": {"load_in_8bit": True},
-    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16},
-}
 ROUNDS, WARM_UP_TOKENS = 3, 16
 
 pytestmark = pytest.mark.skipif(workload.DEVICE.type != "cpu", reason="llama.cpp is built for the CPU only.")
@@ -31,12 +28,7 @@ def gated_runners(plain, weights):
     processor = AutoProcessor.from_pretrained(plain.name_or_path)
     if weights == "bf16":
         return {name: timing.gated_runner(plain, config, processor) for name, config in CONFIGS.items()}
-    quantization = BitsAndBytesConfig(
-        **QUANTIZATIONS[weights], llm_int8_skip_modules=["model.vision_model", "model.connector", "lm_head"]
-    )
-    quantised = AutoModelForImageTextToText.from_pretrained(
-        plain.name_or_path, dtype=torch.bfloat16, quantization_config=quantization, device_map="cpu"
-    )
+    quantised = Checkpoint(plain.name_or_path, "cpu", "bfloat16", quantize=weights).load_model()
     quantised.model.vision_model.forward = plain.model.vision_model.forward  # It remembers the photos.
     quantised.generation_config.eos_token_id = None
     runners = {}
@@ -77,17 +69,16 @@ def test_against_llama_cpp(compare, photos, peer, size, weights):
     """A run "with counts" has the n-gram counts of 200 earlier answers."""
     plain, _, ask = prepared(size)
     runners = gated_runners(plain, weights)
-    cases = {"": {}}
-    if weights != "nf4":
-        cases[" with counts"] = {"ngram_counts": earlier_counts(size)}
 
     def our_times(inputs, count):
-        times = {}
-        for case, options in cases.items():
-            for name, run in runners.items():
-                fresh_options = copy.deepcopy(options)  # A call adds its answer to the counts.
-                with workload.quick_prefill():
-                    times[name + case] = 1e3 * run(inputs, count, **fresh_options).per_token
+        def milliseconds(run, **options):
+            with workload.quick_prefill():
+                return 1e3 * run(inputs, count, **options).per_token
+
+        times = {name: milliseconds(run) for name, run in runners.items()}
+        if weights != "nf4":
+            for name, run in runners.items():  # A call adds its answer to the counts, so each has its own.
+                times[f"{name} with counts"] = milliseconds(run, ngram_counts=earlier_counts(size))
         return times
 
     def one_round(index):
