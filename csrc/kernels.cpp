@@ -2,6 +2,9 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "convolution.h"
+#include "delta_rule.h"
+#include "experts.h"
 #include "linear.h"
 #include "quantised.h"
 #include "rowwise.h"
@@ -28,6 +31,18 @@ const Kernel table[] = {
     {"swiglu_backward", glu_backward<Silu>, nullptr},
     {"geglu", glu<Gelu>, nullptr},
     {"geglu_backward", glu_backward<Gelu>, nullptr},
+    {"copy_columns", copy_columns, nullptr},
+    {"multiply", multiply, nullptr},
+    {"multiply_backward", multiply_backward, nullptr},
+    {"choose_experts", choose_experts, choose_experts_scratch},
+    {"choose_experts_backward", choose_experts_backward, nullptr},
+    {"expert_linear", expert_linear, expert_scratch},
+    {"expert_linear_backward", expert_linear_backward, expert_scratch},
+    {"convolve", convolve<false>, convolve_scratch},
+    {"convolve_backward", convolve<true>, convolve_scratch},
+    {"delta_rule", delta_rule, delta_rule_scratch},
+    {"delta_rule_backward", delta_rule_backward, delta_rule_scratch},
+    {"delta_rule_advance", delta_rule_advance, delta_rule_scratch},
     {nullptr, nullptr, nullptr},
 };
 

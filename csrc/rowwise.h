@@ -1,7 +1,7 @@
 // RMS norm, RoPE and the elementwise kernels, forward and backward.
 #pragma once
 
-#include "simd.h"
+#include "scalars.h"
 
 namespace crg {
 namespace {
@@ -51,18 +51,23 @@ void rms_norm_backward(const Arguments& a, const Team& team) {
   });
 }
 
+// x [N, G, C] is runs of whole heads, with anything that is not rotated between them.
 void rope(const Arguments& a, const Team& team) {
   const Index half = a.tensors[1].shape[1];
   const float direction = a.scalars[0] != 0 ? -1.f : 1.f;
-  for_groups(a.tensors[0], 2 * half, team, [&](Index r, Index start, Index) {
-    const Row x = row(a.tensors[0], r), low = x.part(start, half), high = x.part(start + half, half);
+  const View& runs = a.tensors[0];
+  const Index run_heads = runs.shape[2] / (2 * half), heads = runs.shape[1] * run_heads;
+  const auto [begin, end] = share(team, runs.shape[0] * heads);
+  for (Index task = begin; task < end; ++task) {
+    const Index r = task / heads, start = task % run_heads * 2 * half;
+    const Row x = row(runs, r, task % heads / run_heads), low = x.part(start, half), high = x.part(start + half, half);
     for (Index i = 0; i < half; i += kLanes) {
       const Vec cos = row(a.tensors[1], r).get(i), sin = row(a.tensors[2], r).get(i) * direction;
       const Vec l = low.get(i), h = high.get(i);
       low.set(i, fma(l, cos, -h * sin));
       high.set(i, fma(h, cos, l * sin));
     }
-  });
+  }
 }
 
 constexpr Index kElementwiseGroup = 256;
@@ -75,6 +80,62 @@ void scale(const Arguments& a, const Team& team) {
     for (Index i = start; i < start + count; i += kLanes) {
       out.set(i, accumulate ? fma(x.get(i), splat(factor), out.get(i)) : x.get(i) * factor);
     }
+  });
+}
+
+void copy_columns(const Arguments& a, const Team& team) {
+  const View &x = a.tensors[0], &out = a.tensors[1];
+  const Index offset = Index(a.scalars[0]), groups = x.shape[1];
+  const bool accumulate = a.scalars[1] != 0;
+  const Index first = max(-offset, Index(0)), count = min(out.shape[2], x.shape[2] - offset) - first;
+  const auto [begin, end] = share(team, x.shape[0] * groups);
+  for (Index task = begin; task < end; ++task) {
+    const Row whole = row(out, task / groups, task % groups);
+    if (!accumulate) std::memset(whole.data, 0, whole.length * size_of(whole.dtype));
+    if (count <= 0) continue;
+    const Row from = row(x, task / groups, task % groups).part(first + offset, count), to = whole.part(first, count);
+    for (Index i = 0; i < count; i += kLanes) to.set(i, to.get(i) + from.get(i));
+  }
+}
+
+// The gates of `multiply`. With one for each column a vector has its own, and else it shares that of its group.
+struct Multiplier {
+  const View& gate;
+  Index width;
+  bool takes_sigmoid;
+
+  Multiplier(const View& gate, const View& x, double flag) : gate(gate), width(x.shape[1] / gate.shape[1]), takes_sigmoid(flag) {}
+
+  Index group() const { return width == 1 ? kElementwiseGroup : width; }
+  Vec at(Index r, Index column) const { return width == 1 ? row(gate, r).get(column) : splat(element(row(gate, r), column / width)); }
+  Vec factor(Vec g) const { return takes_sigmoid ? sigmoid(g) : g; }
+  Vec slope(Vec g) const { return takes_sigmoid ? sigmoid(g) * sigmoid(-g) : splat(1.f); }
+
+  void apply(Index r, Index start, Row x, Row out) const {
+    const Vec shared = factor(at(r, start));
+    for (Index i = 0; i < x.length; i += kLanes) out.set(i, x.get(i) * (width == 1 ? factor(at(r, start + i)) : shared));
+  }
+};
+
+void multiply(const Arguments& a, const Team& team) {
+  const View &x = a.tensors[1], &out = a.tensors[2];
+  const Multiplier gates(a.tensors[0], x, a.scalars[0]);
+  for_groups(x, gates.group(), team, [&](Index r, Index start, Index count) {
+    gates.apply(r, start, row(x, r).part(start, count), row(out, r).part(start, count));
+  });
+}
+
+void multiply_backward(const Arguments& a, const Team& team) {
+  const Multiplier gates(a.tensors[1], a.tensors[2], a.scalars[0]);
+  for_groups(a.tensors[2], gates.group(), team, [&](Index r, Index start, Index count) {
+    const Row grad = row(a.tensors[0], r).part(start, count), x = row(a.tensors[2], r).part(start, count);
+    const Row d_gate = row(a.tensors[3], r);
+    if (gates.width == 1) {
+      for (Index i = 0; i < count; i += kLanes) d_gate.set(start + i, grad.get(i) * x.get(i) * gates.slope(gates.at(r, start + i)));
+    } else {
+      set_element(d_gate, start / gates.width, dot(grad, x) * gates.slope(gates.at(r, start))[0]);
+    }
+    gates.apply(r, start, grad, row(a.tensors[4], r).part(start, count));
   });
 }
 

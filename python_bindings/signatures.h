@@ -47,6 +47,23 @@ inline bool repacked_fits(const Index* sizes, const View*) {
   return blocks_fit(sizes) && sizes[int('L')] == 16 && sizes[int('W')] == 32 && sizes[int('O')] == 32 * sizes[int('M')];
 }
 
+inline bool choices_fit(const Index* sizes, const View*) { return 0 < sizes[int('K')] && sizes[int('K')] <= sizes[int('E')]; }
+
+// The input and the output each have one vector for every choice, or one for all.
+inline bool experts_fit(const Index* sizes, const View* last_tensor) {
+  const auto fits = [&](char letter) { return sizes[int(letter)] == 1 || sizes[int(letter)] == sizes[int('K')]; };
+  return choices_fit(sizes, last_tensor) && fits('X') && fits('Y');
+}
+
+inline bool convolution_fits(const Index* sizes, const View*) { return sizes[int('A')] && sizes[int('R')] && sizes[int('K')]; }
+
+// What qkv has besides its values must be whole query and key heads, each for the same number of value heads.
+inline bool delta_net_fits(const Index* sizes, const View*) {
+  const Index heads = sizes[int('H')], pair = 2 * sizes[int('K')], rest = sizes[int('C')] - heads * sizes[int('D')];
+  const bool has_keys = heads && pair && rest > 0 && rest % pair == 0 && heads % (rest / pair) == 0;
+  return sizes[int('A')] && sizes[int('R')] && has_keys && sizes[int('W')] == (sizes[int('N')] < 0 ? -1 : heads * sizes[int('D')]);
+}
+
 inline const std::map<std::string, Signature>& signatures() {
   constexpr Accepts any = Accepts::floating, f32 = Accepts::f32;
   const auto attention = [](std::vector<Parameter> rest) {
@@ -71,6 +88,16 @@ inline const std::map<std::string, Signature>& signatures() {
       {"nested levels", "OG", Accepts::u8, true}, {"nested code", "V", f32, true}, {"nested absmax", "Q", f32, true},
       {"offset", "1", any, true}};
   static const std::vector<Parameter> repacked = {{"levels", "MGPW", Accepts::u8}, {"code", "L", f32}, {"absmax", "GO"}};
+  constexpr Accepts i32 = Accepts::i32;
+  const auto convolution = [](std::vector<Parameter> rest) {
+    rest.insert(rest.begin(), {{"past", "ARC"}, {"weight", "CK"}, {"bias", "C", any, true}, {"places", "N2", i32}, {"x", "NC"}});
+    return Signature{rest, 1, 0, 0, 1, convolution_fits};
+  };
+  const auto delta_net = [](std::vector<Parameter> rest) {
+    rest.insert(rest.begin(), {{"state", "AHKD", f32}, {"starts", "A", i32}, {"past_qkv", "ARC"}, {"past_a", "ARH"},
+                               {"past_b", "ARH"}, {"a_log", "H"}, {"dt_bias", "H"}});
+    return Signature{rest, 0, 0, 0, 1, delta_net_fits};
+  };
   static const Signature glu{{{"gate", "NC"}, {"up", "NC"}, {"out", "NC"}}};
   static const Signature glu_backward{{{"grad", "NC"}, {"gate", "NC"}, {"up", "NC"}, {"d_gate", "NC"}, {"d_up", "NC"}}};
   static const std::map<std::string, Signature> all = {
@@ -89,12 +116,26 @@ inline const std::map<std::string, Signature>& signatures() {
       {"repacked_linear_backward", linear_backward(repacked, repacked_fits)},
       {"rms_norm", {{{"x", "NC"}, {"weight", "W"}, {"out", "NC"}}, 2, 'W', 'C'}},
       {"rms_norm_backward", {{{"x", "NC"}, {"weight", "W"}, {"out", "NC"}, {"grad", "NC"}}, 3, 'W', 'C'}},
-      {"rope", {{{"x", "NC"}, {"cos", "NW"}, {"sin", "NW"}}, 1, 'W', 'C', 2}},
+      {"rope", {{{"x", "NGC"}, {"cos", "NW"}, {"sin", "NW"}}, 1, 'W', 'C', 2}},
+      {"copy_columns", {{{"x", "NGW"}, {"out", "NGV"}}, 2}},
+      {"multiply", {{{"gate", "NG"}, {"x", "NC"}, {"out", "NC"}}, 1, 'G', 'C'}},
+      {"multiply_backward", {{{"grad", "NC"}, {"gate", "NG"}, {"x", "NC"}, {"d_gate", "NG"}, {"dx", "NC"}}, 1, 'G', 'C'}},
       {"scale", {{{"x", "NC"}, {"out", "NC"}}, 2}},
       {"swiglu", glu},
       {"swiglu_backward", glu_backward},
       {"geglu", glu},
       {"geglu_backward", glu_backward},
+      {"choose_experts", {{{"scores", "NE"}, {"scales", "E", any, true}, {"chosen", "NK", i32}, {"weights", "NK"}}, 0, 0, 0, 1, choices_fit}},
+      {"choose_experts_backward",
+       {{{"grad", "NK"}, {"scores", "NE"}, {"scales", "E", any, true}, {"chosen", "NK", i32}, {"out", "NE"}}, 0, 0, 0, 1, choices_fit}},
+      {"expert_linear", {{{"x", "NXI"}, {"weight", "EOI"}, {"chosen", "NK", i32}, {"out", "NYO"}}, 0, 0, 0, 1, experts_fit}},
+      {"expert_linear_backward", {{{"grad", "NYO"}, {"weight", "EOI"}, {"chosen", "NK", i32}, {"out", "NXI"}}, 1, 0, 0, 1, experts_fit}},
+      {"convolve", convolution({{"out", "NC"}})},
+      {"convolve_backward", convolution({{"out", "NC"}, {"grad", "NC"}})},
+      {"delta_rule", delta_net({{"places", "N2", i32}, {"qkv", "NC"}, {"a", "NH"}, {"b", "NH"}, {"out", "NW"}})},
+      {"delta_rule_backward", delta_net({{"places", "N2", i32}, {"qkv", "NC"}, {"a", "NH"}, {"b", "NH"}, {"grad", "NW"},
+                                         {"d_qkv", "NC"}, {"d_a", "NH"}, {"d_b", "NH"}})},
+      {"delta_rule_advance", delta_net({{"ends", "A", i32}})},
   };
   return all;
 }
@@ -152,7 +193,7 @@ inline Arguments checked(const std::string& kernel, const pybind11::list& capsul
     }
   }
   if (signature.fits && !signature.fits(sizes, arguments.tensors + signature.tensors.size() - 1)) {
-    throw std::invalid_argument(kernel + ": the weight's tensors do not fit together");
+    throw std::invalid_argument(kernel + ": the tensors do not fit together");
   }
   for (std::size_t i = 0; i < signature.scalars; ++i) arguments.scalars[i] = scalars[i].cast<double>();
   return arguments;

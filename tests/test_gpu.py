@@ -33,6 +33,8 @@ def exact_convolutions():
         ("qwen3_vl", "fused"),
         ("gemma4", "fused"),
         ("lfm2_vl", "general"),
+        ("lfm2_vl", "fused"),
+        ("qwen3_5_moe", "fused"),
     ],
 )
 def test_equals_the_reference(name, decoder, rows):

@@ -42,7 +42,8 @@ QWEN_IDS = {
 }
 QWEN_TOWER = {"depth": 1, "num_heads": 2, "patch_size": 2, "spatial_merge_size": 2, "temporal_patch_size": 2}
 QWEN_NEWER_TOWER = QWEN_TOWER | {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": WIDTH}
-QWEN3_TOWER = QWEN_NEWER_TOWER | {"num_position_embeddings": 9, "deepstack_visual_indexes": [0]}
+QWEN3_5_TOWER = QWEN_NEWER_TOWER | {"num_position_embeddings": 9}
+QWEN3_TOWER = QWEN3_5_TOWER | {"deepstack_visual_indexes": [0]}
 
 
 def mrope(*section, **extra):
@@ -101,7 +102,6 @@ class Family(NamedTuple):
     tokens: int  # Placeholders for an image.
     images: Callable = plain
     types: str | None = None  # The input that marks tokens by kind.
-    fused: bool = True
 
 
 INDEX, ID = {"image_token_index": IMAGE}, {"image_token_id": IMAGE}
@@ -169,9 +169,13 @@ FAMILIES = {
         *QWEN,
     ),
     "qwen3_vl": Family("Qwen3VLConfig", QWEN3_TEXT, QWEN3_TOWER, *QWEN),
-    "qwen3_vl_moe": Family("Qwen3VLMoeConfig", QWEN3_TEXT | EXPERTS, QWEN3_TOWER, *QWEN, fused=False),
-    "qwen3_5": Family(
-        "Qwen3_5Config", DELTA_NET, QWEN_NEWER_TOWER | {"num_position_embeddings": 9}, *QWEN, fused=False
+    "qwen3_vl_moe": Family("Qwen3VLMoeConfig", QWEN3_TEXT | EXPERTS, QWEN3_TOWER, *QWEN),
+    "qwen3_5": Family("Qwen3_5Config", DELTA_NET, QWEN3_5_TOWER, *QWEN),
+    "qwen3_5_moe": Family(
+        "Qwen3_5MoeConfig",
+        DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 24},
+        QWEN3_5_TOWER,
+        *QWEN,
     ),
     "idefics3": Family("Idefics3Config", *IDEFICS),
     "smolvlm": Family("SmolVLMConfig", *IDEFICS),
@@ -242,7 +246,6 @@ FAMILIES = {
         ID | {"projector_hidden_size": 16, "downsample_factor": 2},
         4,
         lfm2_patches,
-        fused=False,
     ),
 }
 

@@ -96,6 +96,10 @@ def _sweeps(
     ids, before_last = inputs["input_ids"], list(answer[: wanted[-1]])
     start = ids.shape[1] - 1
     probes = [Probe(0, start + step, token) for step, token in enumerate([int(ids[0, -1]), *before_last])]
+    if anatomy.is_recurrent and decoder.takes_guesses:  # A state cannot go back into what was prefilled.
+        decoder.load(prompt_of(anatomy, inputs))
+        yield from _chained_sweeps(decoder, [probes[0]._replace(token=None), *probes[1:]], wanted)
+        return
     # An image token that the model wrote counts as text, which a prefill cannot be told.
     if decoder.lockstep or anatomy.is_visual(ids.new_tensor(before_last)).any():
         decoder.load(prompt_of(anatomy, inputs))
@@ -113,3 +117,16 @@ def _sweeps(
         logits = decoder.sweep([probes[step] for step in steps])
         decoder.keep(range(len(steps)), pending=range(len(steps)))
         yield steps, logits
+
+
+def _chained_sweeps(
+    decoder: Decoder, probes: Sequence[Probe], wanted: Sequence[int]
+) -> Iterator[tuple[Sequence[int], Tensor]]:
+    """As `_sweeps`, with each probe seeing those before it in its sweep."""
+    for first in range(0, len(probes), ROWS):
+        chain = [probe._replace(is_seen=True) for probe in probes[first : first + ROWS]]
+        logits = decoder.sweep(chain)
+        rows = [step - first for step in wanted if first <= step < first + ROWS]
+        decoder.keep(range(len(chain)), pending=rows)
+        if rows:
+            yield [first + row for row in rows], logits[rows]

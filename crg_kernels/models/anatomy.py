@@ -14,8 +14,10 @@ from crg_kernels.models import four_bit
 # What the families call their parts.
 _ATTENTION_NAMES = ("self_attn", "attention")
 _FINAL_NORM_NAMES = ("norm", "embedding_norm", "final_layernorm")
-MROPE_DECODERS = ("Qwen2VLTextModel", "Qwen2_5_VLTextModel", "Qwen3VLTextModel")
-LLAMA_SHAPED_DECODERS = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", *MROPE_DECODERS)
+_QWEN_VL_DECODERS = ("Qwen2VLTextModel", "Qwen2_5_VLTextModel", "Qwen3VLTextModel", "Qwen3VLMoeTextModel")
+QWEN3_5_DECODERS = ("Qwen3_5TextModel", "Qwen3_5MoeTextModel")
+MROPE_DECODERS = (*_QWEN_VL_DECODERS, *QWEN3_5_DECODERS)
+LLAMA_SHAPED_DECODERS = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", *_QWEN_VL_DECODERS)
 
 
 def unwrap(model: Any) -> Any:
@@ -80,6 +82,11 @@ class Anatomy:
     def is_llama_shaped(self) -> bool:
         kind = type(self.decoder)
         return kind.__name__ in LLAMA_SHAPED_DECODERS and kind.__module__.startswith("transformers.models.")
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some of its layers have a state in place of keys and values."""
+        return len(self.attention) < len(self.layers)
 
     def attention_between(self, first: int, last: int) -> tuple[int, ...]:
         """The attention layers in a range of decoder layers."""

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from crg_kernels.ops.experts import ExpertKernels
 from crg_kernels.ops.graphs import CudaGraph
+from crg_kernels.ops.precision import upcast
+from crg_kernels.ops.precision import wide_dtype as wide_dtype
+from crg_kernels.ops.recurrent import RecurrentKernels
 from crg_kernels.ops.weights import Weight
 
 TEXT, VISUAL, PADDING = 0, 1, -1
@@ -34,7 +38,7 @@ class Attention(NamedTuple):
     softcap: float = 0.0  # If set, a score s becomes softcap * tanh(s / softcap).
 
 
-class Kernels:
+class Kernels(ExpertKernels, RecurrentKernels):
     """One backend's kernels. Each writes into tensors that the caller owns and accumulates in fp32.
 
     Tensors may have any strides, except that the last dimension is contiguous. Activations have
@@ -98,7 +102,7 @@ class Kernels:
         """
         rows = _Rows(_selected(a, sequences))
         g = rows.grouped(grad)
-        inner = (_upcast(grad)[..., None, :] * routes).sum(-1)
+        inner = (upcast(grad)[..., None, :] * routes).sum(-1)
         gates = rows.grouped(a.gates)
         gate = torch.where(rows.visual, gates[..., :1], gates[..., 1:])
         p = rows.scores.softmax(-1)
@@ -118,7 +122,7 @@ class Kernels:
 
         `seats` and `positions` are [N] int32. A row with a negative position is not written.
         """
-        # Leaving rows out would wait for the device. So they repeat one that is stored, or else what is there.
+        # Leaving rows out would wait for the device. So they repeat a stored one, or else what is there.
         is_stored = positions >= 0
         any_stored = is_stored.any()
         rows = torch.arange(len(k), device=k.device).where(is_stored, is_stored.int().argmax())
@@ -162,13 +166,13 @@ class Kernels:
 
     def scale(self, x: Tensor, factor: float, out: Tensor, accumulate: bool = False) -> None:
         """out [N, W] (+)= factor * x [N, W]."""
-        scaled = factor * _upcast(x)
+        scaled = factor * upcast(x)
         out.copy_(scaled + out if accumulate else scaled)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, offset: float = 0.0) -> None:
         """RMS-normalise each group of W columns of x [N, G * W], and scale it by offset + weight [W]."""
         unit, _ = _normalised(x, len(weight), eps)
-        out.copy_((unit * (offset + _upcast(weight))).flatten(1))
+        out.copy_((unit * (offset + upcast(weight))).flatten(1))
 
     def rms_norm_backward(
         self,
@@ -182,38 +186,62 @@ class Kernels:
     ) -> None:
         """out (+)= the gradient of `rms_norm` with respect to x. `out` may be `grad`."""
         unit, inverse = _normalised(x, len(weight), eps)
-        g = _upcast(grad).view_as(unit) * (offset + _upcast(weight))
+        g = upcast(grad).view_as(unit) * (offset + upcast(weight))
         dx = (inverse * (g - unit * (g * unit).mean(-1, keepdim=True))).flatten(1)
         out.copy_(dx + out if accumulate else dx)
 
-    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> None:
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False, head_size: int = 0) -> None:
         """Rotate the two halves of each head of x [N, heads * D] in place; cos and sin are [N, D / 2] fp32.
 
+        A head of a larger `head_size` has only its first D rotated.
         The inverse rotation is also the backward pass.
         """
-        low, high = _upcast(x).unflatten(1, (-1, 2, cos.shape[1])).unbind(2)
+        rotated = x.unflatten(1, (-1, head_size or 2 * cos.shape[1]))[..., : 2 * cos.shape[1]]
+        low, high = upcast(rotated).chunk(2, -1)
         cos, sin = cos[:, None], (-sin if inverse else sin)[:, None]
-        x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1).flatten(1))
+        rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
+
+    def copy_columns(self, x: Tensor, offset: int, out: Tensor, accumulate: bool = False) -> None:
+        """out[..., j] (+)= x[..., j + offset], or 0 outside x, for x [N, G, W] and out [N, G, V].
+
+        With the opposite offset it is also the backward pass.
+        """
+        moved = F.pad(upcast(x), (-offset, out.shape[2] + offset - x.shape[2]))
+        out.copy_(moved + out if accumulate else moved)
+
+    def multiply(self, gate: Tensor, x: Tensor, out: Tensor, sigmoid: bool = False) -> None:
+        """Multiply each group of W columns of x [N, G * W] by its entry of gate [N, G], or by its sigmoid."""
+        factor = upcast(gate).sigmoid() if sigmoid else upcast(gate)
+        out.copy_((factor[..., None] * x.unflatten(1, (gate.shape[1], -1))).flatten(1))
+
+    def multiply_backward(
+        self, grad: Tensor, gate: Tensor, x: Tensor, d_gate: Tensor, dx: Tensor, sigmoid: bool = False
+    ) -> None:
+        """The gradients of `multiply` with respect to its two inputs."""
+        gate = upcast(gate)
+        d_factor = (upcast(grad) * x).unflatten(1, (gate.shape[1], -1)).sum(2)
+        d_gate.copy_(d_factor * gate.sigmoid() * (-gate).sigmoid() if sigmoid else d_factor)
+        Kernels.multiply(self, gate, grad, dx, sigmoid)
 
     def swiglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
         """out = silu(gate) * up, all [N, W]."""
-        out.copy_(F.silu(_upcast(gate)) * up)
+        out.copy_(F.silu(upcast(gate)) * up)
 
     def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
         """The gradients of `swiglu` with respect to its two inputs."""
-        gate = _upcast(gate)
+        gate = upcast(gate)
         sigmoid = gate.sigmoid()
         d_gate.copy_(sigmoid * (1 + gate * (1 - sigmoid)) * up * grad)
         d_up.copy_(sigmoid * gate * grad)
 
     def geglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
         """out = gelu(gate) * up, all [N, W], with GELU's tanh approximation."""
-        out.copy_(F.gelu(_upcast(gate), approximate="tanh") * up)
+        out.copy_(F.gelu(upcast(gate), approximate="tanh") * up)
 
     def geglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
         """The gradients of `geglu` with respect to its two inputs."""
-        gate = _upcast(gate)
-        d_gate.copy_(torch.ops.aten.gelu_backward(_upcast(grad) * up, gate, approximate="tanh"))
+        gate = upcast(gate)
+        d_gate.copy_(torch.ops.aten.gelu_backward(upcast(grad) * up, gate, approximate="tanh"))
         d_up.copy_(F.gelu(gate, approximate="tanh") * grad)
 
 
@@ -263,7 +291,7 @@ class _Rows:
             start = torch.maximum(start, end - (a.window - 1))
         seen = (position >= start) & (position < end) & (a.kinds >= 0)[:, None]  # [B, R, T]
         used = seen.any(1)[:, None, :, None]
-        self.keys, self.values = (_upcast(torch.where(used, x, 0)) for x in (a.keys, a.values))
+        self.keys, self.values = (upcast(torch.where(used, x, 0)) for x in (a.keys, a.values))
         self.visual = F.pad(a.kinds > 0, (0, 1))[:, None, None, None]
         scores = self.dot(self.grouped(a.q), self.keys, a.k) * a.scale
         if a.softcap:
@@ -271,7 +299,7 @@ class _Rows:
         self.scores = scores.masked_fill(~F.pad(seen, (0, 1), value=True)[:, :, None, None], -torch.inf)
 
     def grouped(self, x: Tensor) -> Tensor:
-        return _upcast(x).unflatten(2, (self.kv_heads, -1))
+        return upcast(x).unflatten(2, (self.kv_heads, -1))
 
     @staticmethod
     def dot(x: Tensor, cached: Tensor, own: Tensor) -> Tensor:
@@ -284,16 +312,7 @@ class _Rows:
         return (mixed + weights[..., -1:] * own[:, :, :, None]).flatten(2, 3)
 
 
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that results accumulate in: fp32, or fp64 for fp64 inputs."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def _upcast(x: Tensor) -> Tensor:
-    return x.to(wide_dtype(x.dtype))
-
-
 def _normalised(x: Tensor, width: int, eps: float) -> tuple[Tensor, Tensor]:
-    groups = _upcast(x).unflatten(1, (-1, width))
+    groups = upcast(x).unflatten(1, (-1, width))
     inverse = (groups.square().mean(-1, keepdim=True) + eps).rsqrt()
     return groups * inverse, inverse

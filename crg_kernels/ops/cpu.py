@@ -10,6 +10,7 @@ from torch.utils.dlpack import to_dlpack
 import crg_kernels._C as _C
 from crg_kernels.errors import BackendError
 from crg_kernels.ops.contract import Attention, Kernels
+from crg_kernels.ops.recurrent import Convolution, DeltaNet
 from crg_kernels.ops.weights import FourBitWeight, Int8Weight, RepackedWeight, Weight
 
 INSTRUCTION_SETS: list[str] = _C.instruction_sets()  # Those that this processor runs, fastest first.
@@ -111,8 +112,20 @@ class CpuKernels(Kernels):
     ) -> None:
         self._launch("rms_norm_backward", (x, weight, out, grad), eps, accumulate, offset)
 
-    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> None:
-        self._launch("rope", (x, cos, sin), inverse)
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False, head_size: int = 0) -> None:
+        runs = x.unflatten(1, (-1, head_size))[..., : 2 * cos.shape[1]] if head_size else x[:, None]
+        self._launch("rope", (runs, cos, sin), inverse)
+
+    def copy_columns(self, x: Tensor, offset: int, out: Tensor, accumulate: bool = False) -> None:
+        self._launch("copy_columns", (x, out), offset, accumulate)
+
+    def multiply(self, gate: Tensor, x: Tensor, out: Tensor, sigmoid: bool = False) -> None:
+        self._launch("multiply", (gate, x, out), sigmoid)
+
+    def multiply_backward(
+        self, grad: Tensor, gate: Tensor, x: Tensor, d_gate: Tensor, dx: Tensor, sigmoid: bool = False
+    ) -> None:
+        self._launch("multiply_backward", (grad, gate, x, d_gate, dx), sigmoid)
 
     def swiglu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
         self._launch("swiglu", (gate, up, out))
@@ -125,6 +138,53 @@ class CpuKernels(Kernels):
 
     def geglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor, d_gate: Tensor, d_up: Tensor) -> None:
         self._launch("geglu_backward", (grad, gate, up, d_gate, d_up))
+
+    def choose_experts(self, scores: Tensor, scales: Tensor | None, chosen: Tensor, weights: Tensor) -> None:
+        self._launch("choose_experts", (scores, scales, chosen, weights))
+
+    def choose_experts_backward(
+        self, grad: Tensor, scores: Tensor, scales: Tensor | None, chosen: Tensor, out: Tensor
+    ) -> None:
+        self._launch("choose_experts_backward", (grad, scores, scales, chosen, out))
+
+    def expert_linear(self, x: Tensor, weight: Tensor, chosen: Tensor, out: Tensor) -> None:
+        self._launch("expert_linear", (x, weight, chosen, out))
+
+    def expert_linear_backward(
+        self, grad: Tensor, weight: Tensor, chosen: Tensor, out: Tensor, accumulate: bool = False
+    ) -> None:
+        self._launch("expert_linear_backward", (grad, weight, chosen, out), accumulate)
+
+    def convolve(self, layer: Convolution, places: Tensor, x: Tensor, out: Tensor) -> None:
+        self._launch("convolve", (layer.past, layer.weight, layer.bias, places, x, out), layer.silu)
+
+    def convolve_backward(
+        self, layer: Convolution, places: Tensor, x: Tensor, grad: Tensor, out: Tensor
+    ) -> None:
+        tensors = layer.past, layer.weight, layer.bias, places, x, out, grad
+        self._launch("convolve_backward", tensors, layer.silu)
+
+    def delta_rule(
+        self, layer: DeltaNet, places: Tensor, qkv: Tensor, a: Tensor, b: Tensor, out: Tensor
+    ) -> None:
+        self._launch("delta_rule", (*layer, places, qkv, a, b, out))
+
+    def delta_rule_backward(
+        self,
+        layer: DeltaNet,
+        places: Tensor,
+        qkv: Tensor,
+        a: Tensor,
+        b: Tensor,
+        grad: Tensor,
+        d_qkv: Tensor,
+        d_a: Tensor,
+        d_b: Tensor,
+    ) -> None:
+        self._launch("delta_rule_backward", (*layer, places, qkv, a, b, grad, d_qkv, d_a, d_b))
+
+    def delta_rule_advance(self, layer: DeltaNet, ends: Tensor) -> None:
+        self._launch("delta_rule_advance", (*layer, ends))
 
 
 def _linear_kernel(weight: Weight) -> tuple[str, tuple[Tensor | None, ...]]:

@@ -16,12 +16,22 @@ from crg_kernels.runtime.fused import FusedDecoder, Pool
 from crg_kernels.runtime.general import GeneralDecoder
 from crg_kernels.runtime.interface import DecoderSpec, Transform, probe_prompt
 
+# Rounding can make a router choose another expert on one prompt. A real fault shows on all.
+_PROMPTS_WITH_EXPERTS = 4
+
 
 def fused_fault(anatomy: Anatomy, pool: Pool, transform: Transform | None) -> str | None:
     """What the fused decoder gets wrong, if anything: the logits, or autograd's effects."""
+    for seed in range(_PROMPTS_WITH_EXPERTS if pool.stack.graph.has_experts else 1):
+        if (fault := _fault_on_prompt(anatomy, pool, transform, seed)) is None:
+            break
+    return fault
+
+
+def _fault_on_prompt(anatomy: Anatomy, pool: Pool, transform: Transform | None, seed: int) -> str | None:
     top_two = tuple(anatomy.attention)[-2:]  # Between them, their effects take every backward kernel.
     spec = DecoderSpec(top_two, backend="torch")
-    with _trial(anatomy) as (prompt, expected), pool.borrow(spec) as workspace:
+    with _trial(anatomy, seed) as (prompt, expected), pool.borrow(spec) as workspace:
         fused = FusedDecoder(workspace, spec, transform)
         logits = probe_prompt(fused, prompt())
         if not _distance(logits, expected) <= _tolerance(anatomy):
@@ -63,11 +73,12 @@ def head_transform(anatomy: Anatomy, backend: ops.Backend) -> Transform:
 
 
 @contextmanager
-def _trial(anatomy: Anatomy) -> Iterator[tuple[Callable[[], Prompt], Tensor]]:
+def _trial(anatomy: Anatomy, seed: int = 0) -> Iterator[tuple[Callable[[], Prompt], Tensor]]:
     """A maker of one short prompt, and the logits that the model itself gives for it."""
     model = anatomy.model
     size = anatomy.decoder.config.vocab_size
-    tokens = [token for i in range(7) if (token := (size // 7 + 11 * i) % size) not in anatomy.placeholders]
+    spread = [(size // 7 + 11 * i + seed) % size for i in range(7)]
+    tokens = [token for token in spread if token not in anatomy.placeholders]
     ids = torch.tensor([tokens], device="cpu" if model.device.type == "meta" else model.device)
     positions = torch.ones_like(ids).cumsum(1) - 1
     kwargs = {"attention_mask": torch.ones_like(ids), "position_ids": positions}

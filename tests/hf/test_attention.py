@@ -17,7 +17,7 @@ def test_selected_by_name_it_is_ordinary_attention_and_says_so_once(name):
     model, inputs = tiny.model(name, attention="crg"), tiny.inputs(name, tiny.PADDED)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", crg.CRGWarning)
-        gated = checks.gated(model, inputs, 4, {} if tiny.FAMILIES[name].fused else {"decoder": "general"})
+        gated = checks.gated(model, inputs, 4)
         model(**inputs)
         assert not caught
         checks.stock(model, inputs, 4)

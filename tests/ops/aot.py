@@ -15,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from crg_kernels.ops.contract import Attention
+from crg_kernels.ops.recurrent import Convolution, DeltaNet
 from crg_kernels.ops.triton import TritonKernels
 from tests.ops.harness import Tensors
 from tests.ops.row_cases import quantised_weights
@@ -92,6 +93,36 @@ def quantised(kernels, dtype, width):
             kernels.linear_backward(x, weight, out)
 
 
+def experts(kernels, dtype, rows):
+    """At the sizes of Qwen3-VL-30B-A3B."""
+    scores, weights = torch.empty(rows, 128, dtype=dtype), torch.empty(rows, 8, dtype=dtype)
+    chosen = torch.empty(rows, 8, dtype=torch.int32)
+    kernels.choose_experts(scores, scores[0], chosen, weights)
+    kernels.choose_experts_backward(weights, scores, None, chosen, scores)
+    hidden, inner = torch.empty(rows, 1, 2048, dtype=dtype), torch.empty(rows, 8, 768, dtype=dtype)
+    for x, out in ((hidden, inner), (inner, hidden)):
+        weight = torch.empty(2, out.shape[2], x.shape[2], dtype=dtype)
+        kernels.expert_linear(x, weight, chosen, out)
+        kernels.expert_linear_backward(out, weight, chosen, x, accumulate=True)
+    kernels.multiply_backward(inner.flatten(1), weights, inner.flatten(1), weights, inner.flatten(1))
+
+
+def recurrent(kernels, dtype):
+    """At the sizes of Qwen3.5-9B."""
+    qkv, gates, out = (torch.empty(2, width, dtype=dtype) for width in (8192, 32, 4096))
+    past_qkv, past_gates = (torch.empty(2, 16, width, dtype=dtype) for width in (8192, 32))
+    places, starts = torch.empty(2, 2, dtype=torch.int32), torch.empty(2, dtype=torch.int32)
+    convolution = Convolution(past_qkv, torch.empty(8192, 4, dtype=dtype), None, silu=True)
+    kernels.convolve(convolution, places, qkv, qkv)
+    kernels.convolve_backward(convolution, places, qkv, qkv, qkv)
+    net = DeltaNet(torch.empty(2, 32, 128, 128), starts, past_qkv, past_gates, past_gates, *gates)
+    kernels.delta_rule(net, places, qkv, gates, gates, out)
+    kernels.delta_rule_backward(net, places, qkv, gates, gates, out, qkv, gates, gates)
+    kernels.delta_rule_advance(net, starts)
+    kernels.copy_columns(qkv.view(2, 16, 512), 256, out.view(2, 16, 256))
+    kernels.multiply(out, out, out, sigmoid=True)
+
+
 def resources(kernel):
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
@@ -113,6 +144,7 @@ def resources(kernel):
 def run(capability, op, dtype, **shape):
     compiler = Compiler(capability)
     jobs = {"attention": attention, "rowwise": rowwise, "quantised": quantised}
+    jobs |= {"experts": experts, "recurrent": recurrent}
     jobs[op](compiler, getattr(torch, dtype), **shape)
     return [resources(kernel) for kernel in compiler.compiled.values()]
 

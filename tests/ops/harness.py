@@ -53,7 +53,7 @@ class Tensors:
         assert all(margin.isnan().all() for margin in self._margins), "a kernel wrote outside its output"
 
 
-def compare(name, got, function, *inputs):
+def compare(name, got, function, *inputs, cancelled=0.0):
     """Hold `got` to the accuracy rule, where `function` computes it in plain PyTorch."""
     plain, exact = (function(*(x.to(dtype) for x in inputs)) for dtype in (got.dtype, torch.float64))
-    assert_accurate(name, got, plain, exact)
+    assert_accurate(name, got, plain, exact, cancelled)

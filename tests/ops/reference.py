@@ -70,6 +70,10 @@ def geglu(gate, up):
     return F.gelu(gate, approximate="tanh") * up
 
 
+def multiply(gate, x, sigmoid):
+    return (gate.sigmoid() if sigmoid else gate).repeat_interleave(x.shape[1] // gate.shape[1], 1) * x
+
+
 def gradient(function, grad, x):
     x = x.detach().requires_grad_()
     return torch.autograd.grad(function(x), x, grad)[0]

@@ -1,12 +1,16 @@
 """The bodies of the tests of linear layers, RMS norm, RoPE and the elementwise kernels."""
 
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
 import torch
 
 from crg_kernels.ops.weights import FourBitWeight, Int8Weight, NestedAbsmax, RepackedWeight
 from tests.ops import reference
+from tests.ops.expert_cases import EXPERT_CHECKS
 from tests.ops.harness import Tensors, compare
+from tests.ops.recurrent_cases import RECURRENT_CHECKS
 
 
 @dataclass(frozen=True)
@@ -157,6 +161,13 @@ def check_rope(target, dtype, case):
         rotated = make.holding(x)
         target.kernels.rope(rotated, cos, sin, inverse)
         compare("rope", rotated, function, x, cos, sin)
+
+    heads = make.normal(case.rows, case.groups * (2 * case.width + 5))
+    expected = heads.clone().view(case.rows, case.groups, -1)
+    heads.view(*expected.shape)[..., :-5] = x.view(case.rows, case.groups, -1)
+    expected[..., :-5] = rotated.view(case.rows, case.groups, -1)
+    target.kernels.rope(heads, cos, sin, inverse=True, head_size=expected.shape[2])
+    assert torch.equal(heads, expected.flatten(1))
     make.assert_margins_untouched()
 
 
@@ -168,6 +179,43 @@ def check_scale(target, dtype, case):
     target.kernels.scale(x, 0.75, total, accumulate=True)
     compare("scale", out, lambda x: 0.75 * x, x)
     compare("scale +=", total, lambda x, start: 0.75 * x + start, x, start)
+    make.assert_margins_untouched()
+
+
+def check_copy_columns(target, dtype, case):
+    make, _ = case.makers(target, dtype)
+    x, grad = (
+        make.normal(case.rows, case.groups, case.width + 5),
+        make.normal(case.rows, case.groups, case.width),
+    )
+    out, dx, total = make.nan(*grad.shape), make.nan(*x.shape), make.holding(x)
+    target.kernels.copy_columns(x, 3, out)
+    target.kernels.copy_columns(grad, -3, dx)
+    target.kernels.copy_columns(grad, -3, total, accumulate=True)
+    assert torch.equal(out, x[..., 3:-2])
+    assert torch.equal(dx, reference.gradient(lambda x: x[..., 3:-2], grad, x))
+    assert torch.equal(total, x + dx)
+    make.assert_margins_untouched()
+
+
+def check_multiply(target, dtype, case):
+    make, _ = case.makers(target, dtype)
+    x, grad = make.normal(*case.shape), make.normal(*case.shape)
+    for groups, sigmoid in product((case.groups, x.shape[1]), (False, True)):
+        gate, function = make.normal(case.rows, groups, std=2.0), partial(reference.multiply, sigmoid=sigmoid)
+
+        def gate_gradient(grad, gate, x, function=function):
+            return reference.gradient(lambda gate: function(gate, x), grad, gate)
+
+        def x_gradient(grad, gate, x, function=function):
+            return reference.gradient(partial(function, gate), grad, x)
+
+        out, dx, d_gate = make.nan(*x.shape), make.nan(*x.shape), make.nan(*gate.shape)
+        target.kernels.multiply(gate, x, out, sigmoid)
+        target.kernels.multiply_backward(grad, gate, x, d_gate, dx, sigmoid)
+        compare("multiply", out, function, gate, x)
+        compare("d_gate", d_gate, gate_gradient, grad, gate, x, cancelled=(x.shape[1] / groups) ** 0.5)
+        compare("dx", dx, x_gradient, grad, gate, x)
     make.assert_margins_untouched()
 
 
@@ -210,3 +258,4 @@ ROW_CHECKS = [
     check_swiglu,
     check_geglu,
 ]
+ROW_CHECKS += [check_copy_columns, check_multiply, *EXPERT_CHECKS, *RECURRENT_CHECKS]

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from crg_kernels.errors import InputError
+from crg_kernels.ops.recurrent import Convolution, DeltaNet
 from tests.ops import attention_cases as cases
 from tests.ops.attention_cases import AttentionCase
 from tests.ops.harness import DTYPES, Tensors
+from tests.ops.recurrent_cases import RING, delta_case
 from tests.ops.row_cases import ROW_CHECKS, RowCase, quantised_weights
 
 SUBSETS = [slice(0, 1), slice(8, 9), slice(2, 4), slice(1, 6), slice(0, 8)]
@@ -102,6 +104,36 @@ def test_a_quantised_weight_whose_parts_do_not_fit_is_refused(cpu):
             cpu.kernels.linear(_zeros(1, 128), weight, _zeros(1, 320))
 
 
+def _hybrid_block(kernels, dtype, rows):
+    """These of 9 rows through the delta rule, a convolution and some experts, and back."""
+    make = Tensors("cpu", dtype)
+    net, places, inputs, grad = delta_case(make, make, 9, key_heads=2, group=2, key_size=20, value_size=33)
+    convolution = Convolution(make.normal(2, RING, 132), make.normal(132, 4), None, silu=True)
+    weight = make.normal(5, 70, 132, std=0.1)
+    places, qkv, a, b, grad = (x[rows] for x in (places, *inputs, grad))
+    count, chosen = len(grad), torch.zeros(len(grad), 3, dtype=torch.int32)
+    mixed, convolved, d_mixed, d_convolved = torch.zeros(4, count, 132)
+    weights, by_choice = torch.zeros(count, 3), torch.zeros(count, 3, 70)
+    gradients = [torch.zeros(x.shape) for x in (qkv, a, b)]
+    kernels.delta_rule(net, places, qkv, a, b, mixed)
+    kernels.convolve(convolution, places, mixed, convolved)
+    kernels.choose_experts(convolved[:, :5], None, chosen, weights)
+    kernels.expert_linear(convolved[:, None], weight, chosen, by_choice)
+    kernels.expert_linear_backward(by_choice, weight, chosen, d_convolved[:, None])
+    kernels.convolve_backward(convolution, places, mixed, d_convolved, d_mixed)
+    kernels.delta_rule_backward(net, places, qkv, a, b, d_mixed, *gradients)
+    return weights, by_choice, *gradients
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_row_of_experts_and_recurrent_layers_ignores_its_neighbours(cpu, threads, set_threads):
+    set_threads(threads)
+    together = _hybrid_block(cpu.kernels, torch.bfloat16, slice(None))
+    for rows in SUBSETS:
+        for alone, whole in zip(_hybrid_block(cpu.kernels, torch.bfloat16, rows), together, strict=True):
+            assert torch.equal(alone, whole[rows])
+
+
 def test_a_program_defers_its_kernels_and_keeps_their_tensors_alive(cpu, set_threads):
     set_threads(2)
     expected = _block(cpu.kernels, *_block_inputs(cpu.device, torch.bfloat16))[-1]
@@ -130,7 +162,19 @@ def _zeros(*shape, **options):
     return torch.zeros(shape, **options)
 
 
+def _delta_net(qkv_width):
+    rings = _zeros(1, 4, qkv_width), _zeros(1, 4, 2), _zeros(1, 4, 2)
+    return DeltaNet(_zeros(1, 2, 8, 8), _zeros(1).int(), *rings, _zeros(2), _zeros(2))
+
+
 BAD_CALLS = {
+    "delta_rule_advance: the tensors": lambda k: k.delta_rule_advance(_delta_net(40), _zeros(1).int()),
+    "choose_experts: the tensors": lambda k: k.choose_experts(
+        _zeros(1, 2), None, _zeros(1, 3).int(), _zeros(1, 3)
+    ),
+    "expert_linear: the tensors": lambda k: k.expert_linear(
+        _zeros(1, 2, 8), _zeros(4, 8, 8), _zeros(1, 3).int(), _zeros(1, 3, 8)
+    ),
     "weight must have size 8": lambda k: k.linear(_zeros(2, 8), _zeros(4, 9), _zeros(2, 4)),
     "out must have size 2": lambda k: k.linear(_zeros(2, 8), _zeros(4, 8), _zeros(1, 4)),
     "bias must have size 4": lambda k: k.linear(_zeros(2, 8), _zeros(4, 8), _zeros(2, 4), _zeros(3)),

@@ -61,9 +61,13 @@ def _jobs():
     yield _attention(80, "float32", 64, 15, 5, 1)
     yield _rowwise(90, "bfloat16", 4096, 128)
     yield {"capability": 90, "op": "quantised", "dtype": "bfloat16", "width": 1024}
+    yield {"capability": 90, "op": "experts", "dtype": "bfloat16", "rows": 8}
+    yield {"capability": 90, "op": "recurrent", "dtype": "bfloat16"}
     if FULL:
         for capability, dtype in product(SHARED_BYTES, ("float32", "float16", "bfloat16")):
             yield _rowwise(capability, dtype, 8192, 80)
+            yield {"capability": capability, "op": "experts", "dtype": dtype, "rows": 64}
+            yield {"capability": capability, "op": "recurrent", "dtype": dtype}
             for size in (16, 32, 64, 80, 96, 128, 256, 512):
                 yield _attention(capability, dtype, size, 32, 32, 1)  # The lowest tile.
                 yield _attention(capability, dtype, size, 7, 1, 8, softcap=50.0)  # The tallest.
@@ -84,7 +88,10 @@ def compiled():
 @pytest.mark.parametrize("name", JOBS)
 def test_kernels_compile_once_and_fit_the_card(compiled, name):
     job, kernels = JOBS[name], compiled[name]
-    assert len(kernels) == {"attention": 6, "rowwise": 9, "quantised": 6}[job["op"]]
+    assert (
+        len(kernels)
+        == {"attention": 6, "rowwise": 9, "quantised": 6, "experts": 9, "recurrent": 7}[job["op"]]
+    )
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= SHARED_BYTES[job["capability"]], kernel

@@ -10,8 +10,7 @@ KINDS += [
     ("qwen2_5_vl", "general"),
     ("gemma3", "fused"),
     ("gemma3", "general"),
-    ("qwen3_5", "auto"),
-    ("lfm2_vl", "auto"),
+    *[(name, decoder) for name in ("qwen3_5", "lfm2_vl") for decoder in checks.DECODERS],
 ]
 PER_TOKEN = {"attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
 

@@ -40,16 +40,23 @@ class Trace(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.fixture
-def model(monkeypatch):
+def padding_model(name, monkeypatch):
     monkeypatch.setattr(workspace, "PADDING_DEVICES", ("cpu",))
-    model = tiny.model("llava_qwen3")
+    model = tiny.model(name)
     model.lm_head.weight *= 4
     return model
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_captured_regions_never_sync_and_replay_the_same_ops(model, backend, monkeypatch):
+@pytest.fixture
+def model(monkeypatch):
+    return padding_model("llava_qwen3", monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [("llava_qwen3", "torch"), ("llava_qwen3", "triton"), ("qwen3_5_moe", "torch")]
+)
+def test_captured_regions_never_sync_and_replay_the_same_ops(name, backend, monkeypatch):
+    model = padding_model(name, monkeypatch)
     if backend == "triton" and torch.cuda.is_available():
         pytest.skip("the GPU tests capture the Triton backend for real")
     replays, capture = collections.Counter(), Kernels.capture
@@ -66,13 +73,13 @@ def test_captured_regions_never_sync_and_replay_the_same_ops(model, backend, mon
             assert reads.count == 0
             traces.append(trace.ops)
             assert traces[-1] == traces[0]
-            replays[region.func.__name__] += 1
+            replays[getattr(region, "func", region).__name__] += 1
             run()
 
         return replay
 
     monkeypatch.setattr(Kernels, "capture", checked_capture)
-    inputs, steps = tiny.inputs(), 12 if backend == "torch" else 2
+    inputs, steps = tiny.inputs(name), 12 if backend == "torch" else 2
     got = checks.gated(model, inputs, steps, {"backend": backend, "decoder": "fused"})
     checks.assert_same(got, checks.reference(model, inputs, steps))
     assert replays["backward"] >= 2

@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch import nn
 from transformers import AttentionInterface, LlavaForConditionalGeneration
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.phi3 import modeling_phi3 as phi3
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
 
 import crg_kernels as crg
 from crg_kernels.runtime.fused.passes import Passes
@@ -86,6 +88,44 @@ def test_a_change_takes_effect_and_is_named_once(reason, enable_first, monkeypat
     checks.assert_same(got, checks.reference(model, INPUTS, 4))
 
 
+def own_experts_function(model, monkeypatch):
+    stock = ALL_EXPERTS_FUNCTIONS["batched_mm"]
+    monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._local_mapping, "batched_mm", lambda *args: stock(*args))
+    model.set_experts_implementation("batched_mm")
+
+
+def swap_recurrent_layers(model, monkeypatch):
+    layers = model.get_decoder().layers
+    layers[0], layers[2] = layers[2], layers[0]
+
+
+def delta_net_of(model):
+    return model.get_decoder().layers[0].linear_attn
+
+
+HYBRID_CHANGES = {
+    "Experts.forward has been patched": wrapped(qwen.Qwen3_5MoeExperts, "forward"),
+    "_apply_gate has been patched": wrapped(qwen.Qwen3_5MoeExperts, "_apply_gate"),
+    "a replaced _apply_gate": lambda model, _: vars(mlp_of(model).experts).update(_apply_gate=abs),
+    "_norm has been patched": wrapped(qwen.Qwen3_5MoeRMSNorm, "_norm"),
+    "'batched_mm' of its experts": own_experts_function,
+    "l2norm has been patched": wrapped(qwen, "l2norm"),
+    "causal_conv1d_update has been patched": wrapped(qwen, "causal_conv1d_update"),
+    "an added tensor, bias": lambda model, _: mlp_of(model).gate.register_buffer("bias", torch.ones(3)),
+    "its convolution is 'relu'": lambda model, _: vars(delta_net_of(model)).update(activation="relu"),
+    "its gated norm is 'relu'": lambda model, _: vars(delta_net_of(model).norm).update(activation="relu"),
+    "reordered": swap_recurrent_layers,
+}
+
+
+@pytest.mark.parametrize("reason", HYBRID_CHANGES)
+def test_a_change_to_experts_or_to_a_recurrent_layer_is_named(reason, monkeypatch):
+    model = tiny.model("qwen3_5_moe")
+    HYBRID_CHANGES[reason](model, monkeypatch)
+    with pytest.raises(crg.UnsupportedError, match=reason):
+        checks.enable(model, decoder="fused")
+
+
 def test_the_fused_decoder_returns_when_the_patch_goes(monkeypatch):
     model = tiny.model()
     checks.enable(model, decoder="fused")
@@ -116,13 +156,14 @@ def test_a_failed_self_check_is_named(region, buffer, reason, monkeypatch):
 
 
 def test_only_an_unasked_for_general_decoder_is_announced():
+    look_alike = tiny.model(model_type="granite", head_dim=8)
     with warnings.catch_warnings(record=True, action="always") as caught:
         checks.gated(tiny.model(), INPUTS, 1)
-        checks.gated(tiny.model("lfm2_vl"), tiny.inputs("lfm2_vl"), 1, {"decoder": "general"})
+        checks.gated(look_alike, INPUTS, 1, {"decoder": "general"})
         assert crg_warnings(caught) == []
-        checks.gated(tiny.model("lfm2_vl"), tiny.inputs("lfm2_vl"), 1)
+        checks.gated(look_alike, INPUTS, 1)
     (message,) = crg_warnings(caught)
-    assert "Lfm2Model is not a Llama" in message
+    assert "GraniteModel is not a Llama" in message
 
 
 def test_a_users_attention_function_is_not_bypassed_in_silence():

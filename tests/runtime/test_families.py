@@ -5,11 +5,7 @@ import transformers
 import crg_kernels as crg
 from tests import checks, tiny
 
-CASES = [
-    (name, decoder)
-    for name, family in tiny.FAMILIES.items()
-    for decoder in (checks.DECODERS if family.fused else ["auto"])
-]
+CASES = [(name, decoder) for name in tiny.FAMILIES for decoder in checks.DECODERS]
 
 
 @pytest.mark.parametrize(("name", "decoder"), CASES)
@@ -34,7 +30,7 @@ def test_unit_gates_give_the_stock_logits(name, decoder):
     assert checks.relative_error(checks.logits_of(got), checks.logits_of(expected)) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "paligemma2"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "paligemma2", "qwen3_5_moe", "lfm2_vl"])
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 @checks.over_both_main_methods
 def test_every_lookahead_gives_the_reference(method, name, backend):
@@ -66,13 +62,39 @@ def test_gemma4_with_gates_below_between_and_above_its_shared_keys(variant, laye
     checks.assert_same(got, checks.reference(model, inputs, 5, {"layers": layers}))
 
 
-def test_gemma4_with_experts_takes_the_general_path():
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "lfm2_vl"])
+def test_experts_and_recurrent_layers_on_triton(name):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, inputs = tiny.model(name).to(device), tiny.cast(tiny.inputs(name), device)
+    got = checks.gated(model, inputs, 2, {"decoder": "fused", "backend": "triton"})
+    checks.assert_same(got, checks.reference(model, inputs, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [
+        ("qwen3_vl_moe", {"mlp_only_layers": [2]}),
+        ("lfm2_vl", {"conv_bias": True, "conv_L_cache": 20}),
+        ("qwen3_5", {"linear_num_key_heads": 2, "linear_value_head_dim": 12, "attention_bias": True}),
+    ],
+    ids=["a dense layer", "a long convolution", "other heads"],
+)
+def test_variants_of_experts_and_recurrent_layers(name, variant):
+    model, inputs = tiny.model(name, **variant), tiny.inputs(name)
+    checks.assert_same(
+        checks.gated(model, inputs, 6, {"decoder": "fused"}), checks.reference(model, inputs, 6)
+    )
+
+
+@pytest.mark.parametrize("decoder", checks.DECODERS)
+def test_gemma4_with_experts(decoder):
     experts = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 16}
     model = tiny.model("gemma4", **experts).double()  # In fp32, even the reference's effects are off by 1e-3.
     model.set_experts_implementation("eager")
     inputs = tiny.cast(tiny.inputs("gemma4"), torch.float64)
-    with pytest.warns(crg.CRGWarning, match="added module"):
-        checks.assert_same(checks.gated(model, inputs, 3), checks.reference(model, inputs, 3))
+    checks.assert_same(
+        checks.gated(model, inputs, 3, {"decoder": decoder}), checks.reference(model, inputs, 3)
+    )
 
 
 @pytest.mark.parametrize(

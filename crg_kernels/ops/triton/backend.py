@@ -1,6 +1,5 @@
 """Tile sizes and launches. Nothing here depends on a tensor's contents, so every call can be captured."""
 
-from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,18 +7,18 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from crg_kernels.errors import BackendError, InputError
-from crg_kernels.ops.contract import Attention, Kernels
+from crg_kernels.errors import BackendError
+from crg_kernels.ops.contract import Attention
 from crg_kernels.ops.triton import backward, forward, quantised, rowwise
+from crg_kernels.ops.triton.expert_launches import ExpertLaunches
+from crg_kernels.ops.triton.launcher import ALL_REGISTERS, optional_view, view
+from crg_kernels.ops.triton.recurrent_launches import RecurrentLaunches
 from crg_kernels.ops.weights import FourBitWeight, Int8Weight, Weight
 
 _MAX_HEAD_SIZE = 512
 _MAX_SPLITS = 64
 _WARPS_PER_PROCESSOR = 8  # What a multiprocessor's registers hold, at 255 a thread.
 _ELEMENTWISE_BLOCK = 1024
-
-# Left to itself, ptxas spills a few values to make room for programs that we never launch.
-_ALL_REGISTERS = {} if torch.version.hip else {"maxnreg": 255}
 
 
 class _Tile(NamedTuple):
@@ -60,7 +59,7 @@ class _Plan(NamedTuple):
     merge: dict[str, int]
 
 
-class TritonKernels(Kernels):
+class TritonKernels(ExpertLaunches, RecurrentLaunches):
     """Triton kernels for all but the plain matmuls, which stay with cuBLAS."""
 
     name = "triton"
@@ -68,14 +67,6 @@ class TritonKernels(Kernels):
     def processors(self, device: torch.device) -> int:
         """How many multiprocessors the attention kernels should fill."""
         return _multiprocessors(device) if device.type == "cuda" else 2
-
-    def launch(
-        self, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **meta: Any
-    ) -> None:
-        """Run `kernel` on the current stream of `device`, which need not be the current device."""
-        if all(grid):
-            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                kernel[grid](*args, **meta)
 
     def attention(
         self,
@@ -113,7 +104,7 @@ class TritonKernels(Kernels):
     def store_entries(
         self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, seats: Tensor, positions: Tensor
     ) -> None:
-        args = *map(_view, (k, v, keys, values)), seats, positions
+        args = *map(view, (k, v, keys, values)), seats, positions
         self.launch(rowwise.store_entries, k.shape[:2], k.device, *args, SIZE=k.shape[2])
 
     def linear(
@@ -137,7 +128,7 @@ class TritonKernels(Kernels):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, offset: float = 0.0) -> None:
         grid, meta = _norm_plan(x, weight)
-        args = _view(x), *_view(weight), float(eps), float(offset), _view(out)
+        args = view(x), *view(weight), float(eps), float(offset), view(out)
         self.launch(rowwise.rms_norm, grid, x.device, *args, **meta)
 
     def rms_norm_backward(
@@ -151,15 +142,41 @@ class TritonKernels(Kernels):
         offset: float = 0.0,
     ) -> None:
         grid, meta = _norm_plan(x, weight)
-        args = _view(grad), _view(x), *_view(weight), float(eps), float(offset), _view(out)
+        args = view(grad), view(x), *view(weight), float(eps), float(offset), view(out)
         self.launch(rowwise.rms_norm_backward, grid, x.device, *args, ACCUMULATE=accumulate, **meta)
 
-    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> None:
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False, head_size: int = 0) -> None:
         half = cos.shape[1]
-        heads = x.shape[1] // (2 * half)
+        head_size = head_size or 2 * half
+        heads = x.shape[1] // head_size
         block = max(1, _ELEMENTWISE_BLOCK // next_power_of_2(2 * half))
-        args = _view(x), _view(cos), _view(sin), heads, -1.0 if inverse else 1.0
-        self.launch(rowwise.rope, (len(x), cdiv(heads, block)), x.device, *args, HALF=half, BLOCK=block)
+        args = view(x), view(cos), view(sin), heads, -1.0 if inverse else 1.0
+        meta = {"HALF": half, "HEAD_SIZE": head_size, "BLOCK": block}
+        self.launch(rowwise.rope, (len(x), cdiv(heads, block)), x.device, *args, **meta)
+
+    def copy_columns(self, x: Tensor, offset: int, out: Tensor, accumulate: bool = False) -> None:
+        rows, groups, width = out.shape
+        block = min(next_power_of_2(width), _ELEMENTWISE_BLOCK)
+        meta = {"X_WIDTH": x.shape[2], "WIDTH": width, "BLOCK": block, "ACCUMULATE": accumulate}
+        grid = rows, groups, cdiv(width, block)
+        self.launch(rowwise.copy_columns, grid, x.device, view(x), view(out), offset, **meta)
+
+    def multiply(self, gate: Tensor, x: Tensor, out: Tensor, sigmoid: bool = False) -> None:
+        self._multiply(gate, x, None, None, out, sigmoid=sigmoid)
+
+    def multiply_backward(
+        self, grad: Tensor, gate: Tensor, x: Tensor, d_gate: Tensor, dx: Tensor, sigmoid: bool = False
+    ) -> None:
+        self._multiply(gate, x, grad, d_gate, dx, sigmoid=sigmoid)
+
+    def _multiply(self, gate: Tensor, x: Tensor, *others: Tensor | None, sigmoid: bool) -> None:
+        rows, groups = gate.shape
+        width = x.shape[1] // groups
+        lanes = next_power_of_2(width)
+        block = max(1, _ELEMENTWISE_BLOCK // lanes)
+        args = view(gate), view(x), *map(optional_view, others), groups
+        meta = {"WIDTH": width, "LANES": lanes, "BLOCK": block, "SIGMOID": sigmoid}
+        self.launch(rowwise.multiply, (rows, cdiv(groups, block)), x.device, *args, **meta)
 
     def scale(self, x: Tensor, factor: float, out: Tensor, accumulate: bool = False) -> None:
         self._elementwise(rowwise.scale, x, out, factor=float(factor), ACCUMULATE=accumulate)
@@ -180,7 +197,7 @@ class TritonKernels(Kernels):
         rows, width = tensors[0].shape
         grid = rows, cdiv(width, _ELEMENTWISE_BLOCK)
         self.launch(
-            kernel, grid, tensors[0].device, *map(_view, tensors), width, BLOCK=_ELEMENTWISE_BLOCK, **more
+            kernel, grid, tensors[0].device, *map(view, tensors), width, BLOCK=_ELEMENTWISE_BLOCK, **more
         )
 
     def _quantised_product(
@@ -197,13 +214,13 @@ class TritonKernels(Kernels):
             code, block_size = weight.code, 2 * weight.levels.shape[2]
             nested = weight.nested and tuple(weight.nested)
         args = (
-            *(_view(x), _view(out), bias, None if residual is None else _view(residual)),
-            *(_view(weight.levels.flatten(1)), weight.absmax.contiguous(), code, nested),
+            *(view(x), view(out), bias, None if residual is None else view(residual)),
+            *(view(weight.levels.flatten(1)), weight.absmax.contiguous(), code, nested),
             *(len(x), tuple(weight.shape)),
         )
         tile = _PRODUCT_TILES[transposed]
         grid = cdiv(len(x), tile["ROWS"]), cdiv(out.shape[1], tile["OUTPUTS"])
-        meta = {"BLOCK_SIZE": block_size, "TRANSPOSED": transposed, **tile, **_ALL_REGISTERS}
+        meta = {"BLOCK_SIZE": block_size, "TRANSPOSED": transposed, **tile, **ALL_REGISTERS}
         self.launch(quantised.product, grid, x.device, *args, **meta)
 
     def _plan(self, a: Attention) -> _Plan:
@@ -220,7 +237,7 @@ class TritonKernels(Kernels):
         wave = _WARPS_PER_PROCESSOR // tile["num_warps"] * self.processors(a.q.device)
         splits = min(max(wave // max(tiles, 1), 1), _MAX_SPLITS)
         merge = {"SPLITS": next_power_of_2(splits), "num_warps": 8 if size > 128 else 4, "num_stages": 1}
-        common = {"HEADS": heads, "GROUP": group, "SIZE": size, **_ALL_REGISTERS}
+        common = {"HEADS": heads, "GROUP": group, "SIZE": size, **ALL_REGISTERS}
         return _Plan(tiles, splits, common, tile, merge)
 
     def _split(
@@ -235,12 +252,12 @@ class TritonKernels(Kernels):
         length = a.keys.shape[2]
         reach = min(a.window - 1, length) if a.window else length
         args = (
-            *map(_view, (a.q, a.keys, a.values)),
-            *_view(a.kinds),
+            *map(view, (a.q, a.keys, a.values)),
+            *view(a.kinds),
             sequences,
-            *map(_view, (a.span, a.gates)),
+            *map(view, (a.span, a.gates)),
             *(length, reach, a.q.shape[1], *_scoring(a)),
-            *map(_view, rest),
+            *map(view, rest),
         )
         self.launch(kernel, (plan.tiles, plan.splits), a.q.device, *args, **plan.common, **plan.tile, **meta)
 
@@ -248,9 +265,9 @@ class TritonKernels(Kernels):
         self, kernel: Any, a: Attention, plan: _Plan, rest: tuple[Tensor | None, ...], **meta: Any
     ) -> None:
         args = (
-            *map(_view, (a.q, a.k, a.v, a.gates)),
+            *map(view, (a.q, a.k, a.v, a.gates)),
             *(a.q.shape[1], plan.splits, *_scoring(a)),
-            *(None if tensor is None else _view(tensor) for tensor in rest),
+            *map(optional_view, rest),
         )
         self.launch(kernel, (a.q.shape[:3].numel(),), a.q.device, *args, **plan.common, **plan.merge, **meta)
 
@@ -267,14 +284,6 @@ def _norm_plan(x: Tensor, weight: Tensor) -> tuple[tuple[int, int], dict[str, in
     width = len(weight)
     warps = min(max(next_power_of_2(width) // 256, 1), 16)
     return (len(x), x.shape[1] // width), {"WIDTH": width, "num_warps": warps}
-
-
-def _view(x: Tensor) -> tuple[Any, ...]:
-    """`x` and its leading strides."""
-    if x.stride(-1) != 1 and x.shape[-1] > 1 and x.numel():
-        raise InputError(f"The last dimension must be contiguous; got strides {x.stride()}.")
-    # A dimension of size 1 may have any stride, and an odd one would cost the kernel its vector loads.
-    return x, *(stride if size > 1 else 0 for size, stride in zip(x.shape[:-1], x.stride(), strict=False))
 
 
 def _partials(a: Attention, plan: _Plan, width: int) -> Tensor:

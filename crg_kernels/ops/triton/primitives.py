@@ -94,3 +94,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
     decay = tl.exp(-2.0 * tl.abs(x))
     tail = 1.0 - 2.0 * decay / (1.0 + decay)
     return tl.where(square < 0.5, pade, tl.where(x < 0, -tail, tail))
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    decay = tl.exp(-tl.abs(x))  # tl.sigmoid overflows on the way to zero, and the interpreter warns of it.
+    return tl.where(x < 0, decay, 1.0) / (1.0 + decay)

@@ -8,6 +8,7 @@ from crg_kernels.ops.triton.primitives import (
     load,
     load_rows,
     load_vector,
+    sigmoid,
     store,
     store_rows,
     store_vector,
@@ -61,11 +62,12 @@ def rope(
     heads: tl.tensor,
     direction: tl.tensor,
     HALF: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0),)
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    starts, exists = at(x, row) + head * (2 * HALF), head < heads
+    starts, exists = at(x, row) + head * HEAD_SIZE, head < heads
     low = load_rows(starts, exists, HALF).to(tl.float32)
     high = load_rows(starts + HALF, exists, HALF).to(tl.float32)
     c = load_vector(at(cos, row), HALF)[None, :]
@@ -91,12 +93,6 @@ def _get(x: tl.tuple, width: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 def _put(x: tl.tuple, value: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
     pointers, mask = _elements(x, width, BLOCK)
     store(pointers, value, mask)
-
-
-@triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    decay = tl.exp(-tl.abs(x))  # tl.sigmoid overflows on the way to zero, and the interpreter warns of it.
-    return tl.where(x < 0, decay, 1.0) / (1.0 + decay)
 
 
 @triton.jit
@@ -128,7 +124,7 @@ def glu(
 ) -> None:
     x = _get(gate, width, BLOCK)
     u, _ = _argument(x, GELU)
-    _put(out, x * _sigmoid(u) * _get(up, width, BLOCK), width, BLOCK)
+    _put(out, x * sigmoid(u) * _get(up, width, BLOCK), width, BLOCK)
 
 
 @triton.jit
@@ -144,9 +140,8 @@ def glu_backward(
 ) -> None:
     x, y = _get(gate, width, BLOCK), _get(up, width, BLOCK)
     u, slope = _argument(x, GELU)
-    sigmoid = _sigmoid(u)
-    scaled = _get(grad, width, BLOCK) * sigmoid
-    _put(d_gate, scaled * y * (1.0 + x * slope * _sigmoid(-u)), width, BLOCK)
+    scaled = _get(grad, width, BLOCK) * sigmoid(u)
+    _put(d_gate, scaled * y * (1.0 + x * slope * sigmoid(-u)), width, BLOCK)
     _put(d_up, scaled * x, width, BLOCK)
 
 
@@ -166,3 +161,51 @@ def store_entries(
         place = (tl.load(seats + row), head, position)
         store_vector(at(keys, place), load_vector(at(k, (row, head)), SIZE), SIZE)
         store_vector(at(values, place), load_vector(at(v, (row, head)), SIZE), SIZE)
+
+
+@triton.jit
+def copy_columns(
+    x: tl.tuple,
+    out: tl.tuple,
+    offset: tl.tensor,
+    X_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    """Program (row, group, block of columns)."""
+    group = (tl.program_id(0), tl.program_id(1))
+    column = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    source = column + offset
+    moved = load(at(x, group) + source, (column < WIDTH) & (source >= 0) & (source < X_WIDTH))
+    if ACCUMULATE:
+        moved += load(at(out, group) + column, column < WIDTH)
+    store(at(out, group) + column, moved, column < WIDTH)
+
+
+@triton.jit
+def multiply(
+    gate: tl.tuple,
+    x: tl.tuple,
+    grad: tl.tuple,
+    d_gate: tl.tuple,
+    out: tl.tuple,
+    groups: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIGMOID: tl.constexpr,
+) -> None:
+    """A part is BLOCK groups, each in LANES columns. With a `grad` it is the backward, and `out` is dx."""
+    row = (tl.program_id(0),)
+    g = _get(gate, groups, BLOCK)
+    factor = sigmoid(g) if SIGMOID else g
+    group, lane = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.arange(0, LANES)[None, :]
+    column, mask = group * WIDTH + lane, (group < groups) & (lane < WIDTH)
+    values = load(at(x, row) + column, mask)
+    if grad is not None:
+        gradient = load(at(grad, row) + column, mask)
+        d_factor = tl.sum(gradient * values, 1)
+        _put(d_gate, d_factor * factor * sigmoid(-g) if SIGMOID else d_factor, groups, BLOCK)
+        values = gradient
+    store(at(out, row) + column, factor[:, None] * values, mask)

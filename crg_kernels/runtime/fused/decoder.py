@@ -1,17 +1,17 @@
 """Sweeps on the fused kernels: it fills the passes' inputs, and keeps the cache and the pending rows."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.functional import vjp
-from transformers.cache_utils import Cache, DynamicLayer
 
-from crg_kernels.models import caches
 from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops import Attention
+from crg_kernels.runtime.fused.prefill import prefill
+from crg_kernels.runtime.fused.recurrent_cache import Snapshot
 from crg_kernels.runtime.fused.tape import row_index
+from crg_kernels.runtime.fused.timelines import Timelines
 from crg_kernels.runtime.fused.workspace import Workspace
 from crg_kernels.runtime.interface import DecoderSpec, Probe, Transform
 
@@ -27,7 +27,9 @@ class FusedDecoder:
         self._transform = transform
         self._head_outputs: list[Tensor] = []  # Those of the pending rows, if they are transformed.
         self._space, self._stack, self._spec = workspace, workspace.stack, spec
-        self._layers = slice(spec.layers[0], spec.layers[-1] + 1)
+        index = workspace.attention_index
+        self._layers = slice(index[spec.layers[0]], index[spec.layers[-1]] + 1)
+        self._timelines = Timelines(workspace) if self._stack.graph.recurrent_ops else None
         self._last_inputs: dict[int, Tensor] = {}  # By seat, those of its prompt's last token.
         self._position_offsets: dict[int, Tensor] = {}  # By seat, its position ids less its cache positions.
         self._probes: Sequence[Probe] = ()  # Those of the latest sweep.
@@ -39,8 +41,8 @@ class FusedDecoder:
         self._device = prompt.ids.device  # As in `generate`, logits go where the ids are.
         self._reserve(prompt.length + min(self._spec.steps, _HEADROOM))
         space.cache.kinds[seats.start : seats.stop] = prompt.kinds_up_to(space.capacity)
-        buffers = [pair[:, seats.start : seats.stop] for pair in space.cache.layers.values()]
-        last_positions = self._prefill(prompt, buffers)
+        buffers = {index: pair[:, seats.start : seats.stop] for index, pair in space.cache.layers.items()}
+        prefilled, last_positions = prefill(self._stack, prompt, buffers)
         offsets = last_positions.to(self._stack.device) - (prompt.length - 1)
         offsets = offsets.expand(*offsets.shape[:-2], len(seats), 1)
         if prompt.embeds is None:
@@ -50,25 +52,9 @@ class FusedDecoder:
         for row, seat in enumerate(seats):
             self._last_inputs[seat] = inputs[row]
             self._position_offsets[seat] = offsets[..., row : row + 1, :]
+            if self._timelines:
+                self._timelines.begin(seat, prompt.length - 1, Snapshot.of(prefilled, row))
         self._tabulate_angles(seats)
-
-    def _prefill(self, prompt: Prompt, buffers: list[Tensor]) -> Tensor:
-        """Prefill on the model's own attention, straight into our cache. Returns the last position ids."""
-        past = prompt.past
-        for index, pair in enumerate(buffers if past else ()):
-            for ours, theirs in zip(pair, caches.stored(prompt.cache, index, past, past), strict=True):
-                start = past - theirs.shape[2]
-                ours[:, :, :start] = 0  # A sliding layer has dropped the start.
-                ours[:, :, start:past] = theirs
-        cache = Cache(layers=[_InPlaceLayer(pair, past) for pair in buffers])
-        only_last_is_new = 0 < past == prompt.length - 1
-        inputs = prompt.step(None, cache) if only_last_is_new else prompt.prefill(cache, whole=True)
-        positions = inputs.get("position_ids")
-        if positions is None:
-            positions = prompt.ids.new_full((1, 1), prompt.length - 1)
-        if self._stack.mrope:  # It takes (t, h, w), which may come after a row of text positions.
-            positions = (positions[-3:] if positions.ndim == 3 else positions).expand(3, -1, -1)
-        return positions[..., -1:]
 
     def _reserve(self, length: int) -> None:
         in_use = list(self._position_offsets)
@@ -86,11 +72,15 @@ class FusedDecoder:
         self._space.cache.copy_seat(source, target)
         for by_seat in (self._space.angle_table, self._last_inputs, self._position_offsets):
             by_seat[target] = by_seat[source]
+        if self._timelines:
+            self._timelines.copy_seat(source, target)
 
     def sweep(
         self, probes: Sequence[Probe], regated: Sequence[int] = (), gates: Tensor | None = None, skip: int = 0
     ) -> Tensor:
         space = self._space
+        if self._timelines and probes:
+            self._timelines.prepare(probes, self._pending, replay=self.sweep)
         rows = [*probes, *(self._pending[index] for index in regated)]
         furthest = max(row.position for row in rows)
         if furthest >= space.capacity:
@@ -121,16 +111,23 @@ class FusedDecoder:
         space, count = self._space, self._space.padded(len(rows))
         table = [(x.seat, x.position, x.position if x.is_seen else -1, x.token or 0) for x in rows]
         table += [(0, 0, -1, 0)] * (count - len(rows))  # A padding row must not see what is not yet written.
-        seats, positions, seen_positions, tokens = torch.tensor(table, device=self._stack.device).unbind(1)
+        columns = torch.tensor(table, device=self._stack.device)
+        seats, positions, seen_positions, tokens = columns.unbind(1)
         space.seats[:count] = seats
         space.span[:count, 1] = positions
         space.seen_positions[:count] = seen_positions
         space.angles[:count] = space.angle_table[seats, positions]
+        if self._timelines:
+            space.recurrent_cache.place(columns[:, :2], seen_positions)
         return tokens
 
     def keep(self, rows: Sequence[int], pending: Sequence[int]) -> None:
         if unseen := [row for row in rows if not self._probes[row].is_seen]:
-            self._space.cache.write(unseen, [self._probes[row] for row in unseen])
+            probes = [self._probes[row] for row in unseen]
+            self._space.cache.write(unseen, probes)
+            if self._timelines:
+                self._timelines.record(probes)
+                self._space.recurrent_cache.write(unseen, probes)
         if pending:
             target = slice(len(self._pending), len(self._pending) + len(pending))
             self._space.saving.copy(row_index(pending), target)
@@ -158,23 +155,9 @@ class FusedDecoder:
         self._pending, self._head_outputs = [], []
 
     def export(self, prompt: Prompt, length: int) -> None:
+        if self._timelines:
+            self._timelines.move_all_to(length, replay=self.sweep)
+            self._space.recurrent_cache.export(prompt.cache, prompt.past, length)
         for index, pair in self._space.cache.layers.items():
             keys, values = pair[..., prompt.past : length, :]
             prompt.cache.update(keys, values, index)
-
-
-class _InPlaceLayer(DynamicLayer):
-    """A cache layer that appends into our buffer [2, B, Hkv, capacity, D]."""
-
-    def __init__(self, buffer: Tensor, length: int) -> None:
-        super().__init__()
-        self._buffer = buffer
-        self.keys, self.values = buffer[..., :length, :]
-        self.is_initialized = length > 0
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        start, end = self.keys.shape[2], self.keys.shape[2] + keys.shape[2]
-        self._buffer[0, :, :, start:end], self._buffer[1, :, :, start:end] = keys, values
-        self.keys, self.values = self._buffer[..., :end, :]
-        self.is_initialized = True
-        return (self.keys, self.values) if start else (keys, values)

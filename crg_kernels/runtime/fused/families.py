@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from crg_kernels.models.anatomy import LLAMA_SHAPED_DECODERS
+from crg_kernels.models.anatomy import LLAMA_SHAPED_DECODERS, QWEN3_5_DECODERS
 from crg_kernels.runtime.fused.graph import Graph
 from crg_kernels.runtime.fused.operations import Value
+from crg_kernels.runtime.fused.provenance import NotFusable
 
 
 def _attention(
@@ -27,10 +28,21 @@ def _mlp(graph: Graph, module: Any, x: Value, residual: Value | None = None) -> 
     return graph.linear(module.down_proj, graph.gated_activation(module.act_fn, gate, up), residual)
 
 
+def _feed_forward(graph: Graph, module: Any, x: Value, residual: Value) -> Value:
+    """An MLP, or Qwen's mixture of experts."""
+    if not type(module).__name__.endswith("SparseMoeBlock"):
+        return _mlp(graph, module, x, residual)
+    if hasattr(module, "shared_expert"):
+        gate, shared = graph.linear(module.shared_expert_gate, x), _mlp(graph, module.shared_expert, x)
+        residual = graph.multiply(gate, shared, residual, sigmoid=True)
+    scores = graph.router_scores(module.gate, x)
+    return graph.experts(module.experts, x, scores, module.gate.top_k, residual=residual)
+
+
 def _llama(graph: Graph, layer: Any, hidden: Value) -> Value:
     heads = _attention(graph, layer.self_attn, graph.norm(layer.input_layernorm, hidden))
     hidden = graph.linear(layer.self_attn.o_proj, heads, residual=hidden)
-    return _mlp(graph, layer.mlp, graph.norm(layer.post_attention_layernorm, hidden), residual=hidden)
+    return _feed_forward(graph, layer.mlp, graph.norm(layer.post_attention_layernorm, hidden), hidden)
 
 
 def _after_gemma_attention(graph: Graph, layer: Any, hidden: Value, heads: Value) -> Value:
@@ -38,6 +50,8 @@ def _after_gemma_attention(graph: Graph, layer: Any, hidden: Value, heads: Value
     attended = graph.linear(layer.self_attn.o_proj, heads)
     hidden = graph.norm(layer.post_attention_layernorm, attended, residual=hidden)
     fed_forward = _mlp(graph, layer.mlp, graph.norm(layer.pre_feedforward_layernorm, hidden))
+    if getattr(layer, "enable_moe_block", False):
+        fed_forward = _with_gemma4_experts(graph, layer, hidden, fed_forward)
     return graph.norm(layer.post_feedforward_layernorm, fed_forward, residual=hidden)
 
 
@@ -79,11 +93,72 @@ def _gemma4_attention(graph: Graph, module: Any, x: Value) -> Value:
     return graph.attention(module, q, k, v)
 
 
+def _with_gemma4_experts(graph: Graph, layer: Any, hidden: Value, fed_forward: Value) -> Value:
+    router = layer.router
+    normed = graph.norm_with(router.scale, router.norm, hidden)
+    scores = graph.linear(router.proj, graph.scale(normed, router.scalar_root_size))
+    x = graph.norm(layer.pre_feedforward_layernorm_2, hidden)
+    mixed = graph.experts(layer.experts, x, scores, router.config.top_k_experts, router.per_expert_scale)
+    dense = graph.norm(layer.post_feedforward_layernorm_1, fed_forward)
+    return graph.norm(layer.post_feedforward_layernorm_2, mixed, residual=dense)
+
+
 def _gemma4_inputs(decoder: Any, ids: Tensor | None, embeddings: Tensor) -> Tensor:
     if not decoder.hidden_size_per_layer_input:
         return embeddings
     by_layer = decoder.project_per_layer_inputs(embeddings, decoder.get_per_layer_inputs(ids, embeddings))
     return torch.cat([embeddings, by_layer.flatten(2)], -1)
+
+
+def _lfm2(graph: Graph, layer: Any, hidden: Value) -> Value:
+    normed = graph.norm(layer.operator_norm, hidden)
+    if layer.is_attention_layer:
+        module, mixed = layer.self_attn, _lfm2_attention(graph, layer.self_attn, normed)
+    else:
+        module = layer.conv
+        input_gate, output_gate, x = graph.split(graph.linear(module.in_proj, normed), parts=3)
+        mixed = graph.multiply(
+            output_gate, graph.convolve(module, module.conv, graph.multiply(input_gate, x))
+        )
+    hidden = graph.linear(module.out_proj, mixed, residual=hidden)
+    mlp, normed = layer.feed_forward, graph.norm(layer.ffn_norm, hidden)
+    gate, up = graph.linear(mlp.w1, normed), graph.linear(mlp.w3, normed)
+    return graph.linear(mlp.w2, graph.swiglu(gate, up), residual=hidden)
+
+
+def _lfm2_attention(graph: Graph, module: Any, x: Value) -> Value:
+    q, k, v = (graph.linear(projection, x) for projection in (module.q_proj, module.k_proj, module.v_proj))
+    q = graph.rope(graph.norm(module.q_layernorm, q), module.head_dim)
+    k = graph.rope(graph.norm(module.k_layernorm, k), module.head_dim)
+    return graph.attention(module, q, k, v)
+
+
+def _qwen3_5(graph: Graph, layer: Any, hidden: Value) -> Value:
+    normed = graph.norm(layer.input_layernorm, hidden)
+    if layer.block_type == "linear_attention":
+        projection, mixed = layer.linear_attn.out_proj, _gated_delta_net(graph, layer.linear_attn, normed)
+    else:
+        projection, mixed = layer.self_attn.o_proj, _gated_attention(graph, layer.self_attn, normed)
+    hidden = graph.linear(projection, mixed, residual=hidden)
+    return _feed_forward(graph, layer.mlp, graph.norm(layer.post_attention_layernorm, hidden), hidden)
+
+
+def _gated_attention(graph: Graph, module: Any, x: Value) -> Value:
+    both, k, v = (graph.linear(projection, x) for projection in (module.q_proj, module.k_proj, module.v_proj))
+    q, gate = graph.split(both, parts=2, groups=both.width // (2 * module.head_dim))
+    rotated = int(module.head_dim * module.config.rope_parameters.get("partial_rotary_factor", 1.0))
+    q = graph.rope(graph.norm(module.q_norm, q), module.head_dim, rotated=rotated)
+    k = graph.rope(graph.norm(module.k_norm, k), module.head_dim, rotated=rotated)
+    return graph.multiply(gate, graph.attention(module, q, k, v), sigmoid=True)
+
+
+def _gated_delta_net(graph: Graph, module: Any, x: Value) -> Value:
+    if module.norm.activation != "silu":
+        raise NotFusable(f"the activation of its gated norm is {module.norm.activation!r}")
+    qkv = graph.convolve(module, module.conv1d, graph.linear(module.in_proj_qkv, x), module.activation)
+    a, b = graph.linear(module.in_proj_a, x), graph.linear(module.in_proj_b, x)
+    normed = graph.norm_with(module.norm.weight, module.norm, graph.delta_rule(module, qkv, a, b))
+    return graph.swiglu(graph.linear(module.in_proj_z, x), normed)
 
 
 class Family(NamedTuple):
@@ -100,4 +175,6 @@ FAMILIES = {
     "Gemma2Model": Family(_gemma2, norm_offset=1.0),
     "Gemma3TextModel": Family(_gemma3, norm_offset=1.0),
     "Gemma4TextModel": Family(_gemma4, inputs=_gemma4_inputs),
+    "Lfm2Model": Family(_lfm2),
+    **dict.fromkeys(QWEN3_5_DECODERS, Family(_qwen3_5, norm_offset=1.0)),
 }

@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from crg_kernels.models import quantised
 from crg_kernels.runtime.fused import lora
+from crg_kernels.runtime.fused.expert_operations import ChooseExperts, ExpertLinear
 from crg_kernels.runtime.fused.operations import (
+    Columns,
     GatedActivation,
     Linear,
+    Multiply,
     Op,
     RMSNorm,
     Rope,
@@ -18,7 +22,8 @@ from crg_kernels.runtime.fused.operations import (
     Scale,
     Value,
 )
-from crg_kernels.runtime.fused.provenance import NotFusable
+from crg_kernels.runtime.fused.provenance import NotFusable, is_stock
+from crg_kernels.runtime.fused.recurrent_operations import Convolve, DeltaRule, RecurrentOp
 
 _ACTIVATION_KERNELS = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu"}
 
@@ -31,6 +36,8 @@ class Graph:
         self.inputs = [Value(hidden_size)]  # The embedding, and then any that a layer has of its own.
         self.stages: list[list[Op]] = []  # The operations of each layer, and then those of the head.
         self.attention_of: dict[int, RouteAttention] = {}  # By layer.
+        self.recurrent_ops: list[RecurrentOp] = []
+        self.has_experts = False
         self.angle_columns: dict[str | None, slice] = {}  # By type of layer, where a row has its RoPE angles.
         self.angle_count = 0
 
@@ -51,15 +58,27 @@ class Graph:
     def scale(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self._add(Scale((x,), Value(x.width), None, factor))
 
+    def split(self, x: Value, parts: int, groups: int = 1) -> list[Value]:
+        """Cut each of so many groups of columns into equal parts."""
+        width = x.width // parts
+        starts = range(0, x.width // groups, width // groups)
+        return [self._add(Columns((x,), Value(width), None, groups, start)) for start in starts]
+
+    def multiply(self, gate: Value, x: Value, residual: Value | None = None, sigmoid: bool = False) -> Value:
+        return self._add(Multiply((gate, x), Value(x.width), residual, sigmoid))
+
     def norm(self, module: Any, x: Value, residual: Value | None = None) -> Value:
         return self._add(
             RMSNorm((x,), Value(x.width), residual, module.weight, _eps(module), self._norm_offset)
         )
 
+    def norm_with(self, weight: Tensor, module: Any, x: Value) -> Value:
+        """It scales by this very weight, whatever the family adds to those of its other norms."""
+        return self._add(RMSNorm((x,), Value(x.width), None, weight, _eps(module), 0.0))
+
     def unweighted_norm(self, module: Any, x: Value, like: Tensor) -> Value:
         """It normalises groups as wide as `like`."""
-        ones = _ones(len(like), like.dtype, like.device)
-        return self._add(RMSNorm((x,), Value(x.width), None, ones, _eps(module), 0.0))
+        return self.norm_with(_ones(len(like), like.dtype, like.device), module, x)
 
     def gated_activation(self, module: nn.Module, gate: Value, up: Value) -> Value:
         kernel = _ACTIVATION_KERNELS.get(type(module).__name__)
@@ -67,16 +86,20 @@ class Graph:
             raise NotFusable(f"its activation is a {type(module).__name__}")
         return self._add(GatedActivation((gate, up), Value(gate.width), None, kernel))
 
-    def rope(self, x: Value, head_size: int, layer_type: str | None = None) -> Value:
-        """`layer_type` is for models whose angles differ by it."""
+    def swiglu(self, gate: Value, up: Value) -> Value:
+        return self._add(GatedActivation((gate, up), Value(gate.width), None, "swiglu"))
+
+    def rope(self, x: Value, head_size: int, layer_type: str | None = None, rotated: int = 0) -> Value:
+        """`layer_type` is for models whose angles differ by it. `rotated` may be less than the whole head."""
+        angles = (rotated or head_size) // 2
         if layer_type not in self.angle_columns:
-            self.angle_columns[layer_type] = slice(self.angle_count, self.angle_count + head_size // 2)
-            self.angle_count += head_size // 2
-        return self._add(Rope((), x, None, self.angle_columns[layer_type]))
+            self.angle_columns[layer_type] = slice(self.angle_count, self.angle_count + angles)
+            self.angle_count += angles
+        return self._add(Rope((), x, None, self.angle_columns[layer_type], head_size))
 
     def attention(self, module: Any, q: Value, k: Value, v: Value, softcap: float | None = None) -> Value:
         """With the very `k` of an earlier layer, it reads that layer's cache."""
-        if module.training and module.attention_dropout:
+        if module.training and getattr(module, "attention_dropout", 0):
             raise NotFusable("it is in training mode, with dropout")
         layer = module.layer_idx
         cached_layer = next((op.layer for op in self.attention_of.values() if op.inputs[1] is k), layer)
@@ -94,6 +117,53 @@ class Graph:
             softcap=softcap or 0.0,
         )
         return self._add(self.attention_of[layer])
+
+    def router_scores(self, module: Any, x: Value) -> Value:
+        """For a router that holds its own weight."""
+        return self._add(Linear((x,), Value(len(module.weight)), None, module.weight, None))
+
+    def experts(
+        self,
+        module: Any,
+        x: Value,
+        scores: Value,
+        choices: int,
+        scales: Tensor | None = None,
+        residual: Value | None = None,
+    ) -> Value:
+        """The mix of the experts with the highest scores, by the softmax of those and each expert's scale."""
+        name = module.config._experts_implementation
+        if name in ALL_EXPERTS_FUNCTIONS and not is_stock(ALL_EXPERTS_FUNCTIONS[name]):
+            raise NotFusable(f"the function {name!r} of its experts is not transformers' own")
+        self.has_experts = True
+        chosen = Value(choices, is_fp32=True)
+        weights = self._add(ChooseExperts((scores,), Value(choices), None, chosen, scales))
+        gate, up = (
+            self._add(ExpertLinear((x,), Value(choices * half.shape[1]), None, chosen, half))
+            for half in module.gate_up_proj.detach().chunk(2, 1)
+        )
+        weighted = self.multiply(weights, self.gated_activation(module.act_fn, gate, up))
+        return self._add(ExpertLinear((weighted,), Value(x.width), residual, chosen, module.down_proj))
+
+    def convolve(self, owner: Any, conv: Any, x: Value, activation: str | None = None) -> Value:
+        """`owner` is the module that keeps the convolution's inputs in the model's cache."""
+        if activation not in (None, "silu"):
+            raise NotFusable(f"the activation of its convolution is {activation!r}")
+        weight, silu = conv.weight.detach()[:, 0], activation == "silu"
+        return self._add_recurrent(
+            Convolve((x,), Value(x.width), None, owner.layer_idx, weight, conv.bias, silu)
+        )
+
+    def delta_rule(self, module: Any, qkv: Value, a: Value, b: Value) -> Value:
+        out = Value(module.value_dim)
+        fields = module.layer_idx, module.A_log, module.dt_bias, module.head_k_dim
+        return self._add_recurrent(DeltaRule((qkv, a, b), out, None, *fields))
+
+    def _add_recurrent(self, op: RecurrentOp) -> Value:
+        if op.layer != len(self.stages) - 1:
+            raise NotFusable("its layers have been removed, repeated or reordered")
+        self.recurrent_ops.append(op)
+        return self._add(op)
 
     def _product(self, module: Any, x: Value, residual: Value | None = None) -> Value:
         weight = quantised.weight_of(module) if quantised.is_quantised(module) else module.weight

@@ -5,12 +5,15 @@ Rows are independent, and a `Value` stands for one vector in each.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from torch import Tensor
 
 from crg_kernels.ops import Attention, Kernels
 from crg_kernels.ops.weights import Weight
+
+if TYPE_CHECKING:
+    from crg_kernels.runtime.fused.recurrent_cache import RecurrentCache
 
 
 @dataclass(eq=False)
@@ -23,6 +26,7 @@ class Rows(Protocol):
     """The rows that a pass runs on."""
 
     kernels: Kernels
+    count: int
     splits: bool  # Whether attention keeps its two routes apart, for the backward pass.
 
     @property
@@ -32,6 +36,9 @@ class Rows(Protocol):
     @property
     def seen_places(self) -> tuple[Tensor, Tensor]:
         """Each row's seat, and its position if later rows see it, or else a negative one."""
+
+    @property
+    def recurrent_cache(self) -> "RecurrentCache": ...
 
     def __getitem__(self, value: Value) -> Tensor: ...
 
@@ -61,6 +68,11 @@ class Op:
     can_accumulate = True  # Whether `backward` can add to a gradient that is already there.
 
     @property
+    def results(self) -> tuple[Value, ...]:
+        """What `forward` always writes."""
+        return (self.out,)
+
+    @property
     def saved(self) -> tuple[Value, ...]:
         """What `backward` reads."""
         return ()
@@ -70,6 +82,11 @@ class Op:
 
     def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
         raise NotImplementedError
+
+    def _add_residual(self, rows: Rows) -> None:
+        """For a kernel that takes none."""
+        if self.residual:
+            rows.kernels.scale(rows[self.residual], 1.0, rows[self.out], accumulate=True)
 
 
 @dataclass(eq=False)
@@ -108,8 +125,7 @@ class RMSNorm(Op):
 
     def forward(self, rows: Rows) -> None:
         rows.kernels.rms_norm(rows[self.inputs[0]], self.weight, self.eps, rows[self.out], self.offset)
-        if self.residual:
-            rows.kernels.scale(rows[self.residual], 1.0, rows[self.out], accumulate=True)
+        self._add_residual(rows)
 
     def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
         out, accumulate = targets[0]
@@ -122,12 +138,55 @@ class Rope(Op):
     """It has no inputs: it rotates `out` in place, and its backward rotates that gradient back."""
 
     columns: slice  # Of a row's angles.
+    head_size: int
 
     def forward(self, rows: Rows) -> None:
-        rows.kernels.rope(rows[self.out], *rows.angles(self.columns))
+        rows.kernels.rope(rows[self.out], *rows.angles(self.columns), head_size=self.head_size)
 
     def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
-        rows.kernels.rope(grad, *rows.angles(self.columns), inverse=True)
+        rows.kernels.rope(grad, *rows.angles(self.columns), inverse=True, head_size=self.head_size)
+
+
+@dataclass(eq=False)
+class Columns(Op):
+    """The same run of columns from each group of its input."""
+
+    groups: int
+    start: int
+
+    def forward(self, rows: Rows) -> None:
+        rows.kernels.copy_columns(
+            self._grouped(rows[self.inputs[0]]), self.start, self._grouped(rows[self.out])
+        )
+
+    def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
+        out, accumulate = targets[0]
+        rows.kernels.copy_columns(self._grouped(grad), -self.start, self._grouped(out), accumulate)
+
+    def _grouped(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (self.groups, -1))
+
+
+@dataclass(eq=False)
+class Multiply(Op):
+    """Its inputs are the gate and the value. A narrower gate has one entry for each group of columns."""
+
+    sigmoid: bool
+
+    can_accumulate = False
+
+    @property
+    def saved(self) -> tuple[Value, ...]:
+        return self.inputs
+
+    def forward(self, rows: Rows) -> None:
+        gate, x = self.inputs
+        rows.kernels.multiply(rows[gate], rows[x], rows[self.out], self.sigmoid)
+        self._add_residual(rows)
+
+    def backward(self, rows: Rows, grad: Tensor, targets: Sequence[Target]) -> None:
+        (gate, x), (d_gate, dx) = self.inputs, targets
+        rows.kernels.multiply_backward(grad, rows[gate], rows[x], d_gate.tensor, dx.tensor, self.sigmoid)
 
 
 @dataclass(eq=False)

@@ -16,8 +16,11 @@ from crg_kernels.ops.contract import wide_dtype
 from crg_kernels.runtime.fused.cache import KeyValueCache, groups_of, own_entries
 from crg_kernels.runtime.fused.gradients import Backward, differentiated
 from crg_kernels.runtime.fused.operations import Op, RouteAttention, Value
+from crg_kernels.runtime.fused.recurrent_cache import RecurrentCache, ring_entries
 from crg_kernels.runtime.fused.stack import Stack
 from crg_kernels.runtime.fused.tape import Copier, Tape
+
+_VECTOR = 8  # The 16-bit elements that a GPU loads at once.
 
 
 class Sizes(NamedTuple):
@@ -37,6 +40,7 @@ class Passes:
     """
 
     cache: KeyValueCache
+    recurrent_cache: RecurrentCache  # Only if it has recurrent layers.
 
     def __init__(self, stack: Stack, dtype: torch.dtype, sizes: Sizes) -> None:
         self.stack, self.sizes, self.first = stack, sizes, sizes.layers[0]
@@ -52,14 +56,19 @@ class Passes:
 
         cached = [value for group in groups_of(stack) for value in own_entries(group)]
         results = [value for op in self._ops_from(0) for value in (op.out, *op.saved)]
+        results.sort(key=lambda value: value.width % _VECTOR != 0)  # An odd one misaligns all that follow.
         lasting = saved.union(*crossing.values())
-        order = dict.fromkeys([*graph.inputs, *cached, *filter(lasting.__contains__, results)])
+        order = dict.fromkeys(
+            [*graph.inputs, *cached, *ring_entries(graph), *filter(lasting.__contains__, results)]
+        )
         self.live = Tape(order, sizes.rows, dtype, device)
         self._saved = Tape(filter(saved.__contains__, order), sizes.pending, dtype, device)
         self.saving = Copier.of(saved, self.live, self._saved)
         self.restoring = {start: Copier.of(crossing[start], self._saved, self.live) for start in starts}
         self._live_values = {value: self.live[value] for value in order} | self._scratch()
         self._saved_values = {value: self._saved[value] for value in saved}
+        if graph.recurrent_ops:
+            self.recurrent_cache = RecurrentCache(graph, self.live, sizes.seats)
         self.inputs = self.live.joined(graph.inputs)
         self.logits = self._live_values[self._stages[-1][-1].out]  # In the backward pass, their gradient.
         if backward_ops:
@@ -71,7 +80,9 @@ class Passes:
         self.seen_positions = torch.full_like(self.seats, -1)  # Negative for a row that is not seen.
         self.span = self.seats.new_zeros((sizes.rows, 2))
         self.angles = self.seats.new_zeros((sizes.rows, 2, graph.angle_count), dtype=wide_dtype(dtype))
-        self.effects = self.angles.new_zeros((len(self._stages) - 1, sizes.rows, stack.heads, 2))
+        # These two have an entry for each layer that has attention.
+        self.attention_index = {layer: index for index, layer in enumerate(graph.attention_of)}
+        self.effects = self.angles.new_zeros((len(graph.attention_of), sizes.rows, stack.heads, 2))
         self.gates = torch.ones_like(self.effects)
         self._unit_gates = torch.ones_like(self.gates[0]).expand_as(self.gates)
 
@@ -110,21 +121,22 @@ class Passes:
 
     def _scratch(self) -> dict[Value, Tensor]:
         """The values that only their own layer reads. All layers use the same buffers."""
-        buffers: dict[tuple[int, int], Tensor] = {}
+        buffers: dict[tuple[int, bool, int], Tensor] = {}
         scratch = {}
         for stage in self._stages:
             taken: Counter[int] = Counter()
-            for op in stage:
-                if op.out not in self.live.starts and op.out not in scratch:
-                    key = (op.out.width, taken[op.out.width])
-                    taken[op.out.width] += 1
+            for value in chain.from_iterable(op.results for op in stage):
+                if value not in self.live.starts and value not in scratch:
+                    key = (value.width, value.is_fp32, taken[value.width])
+                    taken[value.width] += 1
                     if key not in buffers:
-                        buffers[key] = self._zeros(self.sizes.rows, op.out.width)
-                    scratch[op.out] = buffers[key]
+                        buffers[key] = self._zeros(self.sizes.rows, value.width, value.is_fp32)
+                    scratch[value] = buffers[key]
         return scratch
 
-    def _zeros(self, rows: int, width: int) -> Tensor:
-        return torch.zeros((rows, width), dtype=self._dtype, device=self.stack.device)
+    def _zeros(self, rows: int, width: int, is_fp32: bool = False) -> Tensor:
+        dtype = wide_dtype(self._dtype) if is_fp32 else self._dtype
+        return torch.zeros((rows, width), dtype=dtype, device=self.stack.device)
 
 
 @dataclass
@@ -141,6 +153,10 @@ class _Rows:
     @property
     def seats(self) -> Tensor | None:
         return None if self.passes.sizes.seats == 1 else self.passes.seats[: self.count]
+
+    @property
+    def recurrent_cache(self) -> RecurrentCache:
+        return self.passes.recurrent_cache
 
     def __getitem__(self, value: Value) -> Tensor:
         return self.values[value][: self.count]
@@ -163,8 +179,8 @@ class _Rows:
         cache = self.passes.cache
         keys, values = cache.layers[op.cached_layer]
         span = self.batched(self.passes.span[: self.count])
-        gates = self.batched(self.gates[op.layer, : self.count])
+        gates = self.batched(self.gates[self.passes.attention_index[op.layer], : self.count])
         return Attention(q, k, v, keys, values, cache.kinds, span, gates, op.scale, op.window, op.softcap)
 
     def effects(self, layer: int) -> Tensor:
-        return self.batched(self.passes.effects[layer, : self.count])
+        return self.batched(self.passes.effects[self.passes.attention_index[layer], : self.count])

@@ -18,7 +18,8 @@ from crg_kernels.runtime import routing
 # transformers decorates its modules with `kernels`, if that package is installed.
 _STOCK_PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", "kernels")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_METHODS = ("forward", "__call__", "_call_impl", "prepare_inputs_for_generation")
+_HELPERS = ("_apply_gate", "_norm")  # Methods that the forward of experts and of some norms calls.
+_METHODS = ("forward", "__call__", "_call_impl", "prepare_inputs_for_generation", *_HELPERS)
 
 
 class NotFusable(Exception):
@@ -55,6 +56,9 @@ def _require_no_hook(module: nn.Module) -> None:
     state = vars(module)
     if "forward" in state and not isinstance(state["forward"], quantised.DequantisingForward):
         raise NotFusable(f"its {type(module).__name__} has a replaced forward")
+    for helper in _HELPERS:
+        if helper in state:
+            raise NotFusable(f"its {type(module).__name__} has a replaced {helper}")
     for kind in _HOOKS:
         for hook in state[kind].values():
             # transformers leaves idle hooks behind once hidden states have been asked for.

@@ -16,20 +16,34 @@ from crg_kernels.runtime.fused.graph import Graph
 from crg_kernels.runtime.fused.operations import Op, Value
 from crg_kernels.runtime.fused.provenance import NotFusable, stock_code
 
-_PLAIN_MODULES = (nn.Linear, nn.SiLU, nn.Embedding, nn.ModuleList)
+_PLAIN_MODULES = (nn.Linear, nn.SiLU, nn.Embedding, nn.Conv1d, nn.ModuleList)
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
-# By the end of a module's name: how its class's name may end, and how those of its tensors may.
+_LINEAR_PATHS = (
+    *("_proj", "_projection", "_gate", "lm_head", "router.proj"),
+    *(f"feed_forward.w{number}" for number in (1, 2, 3)),
+    *(f"in_proj_{name}" for name in ("qkv", "z", "a", "b")),
+)
+# By the end of a module's path: how its class's name may end, and how those of its tensors may.
+# The first entry that fits counts.
 _PARTS: dict[tuple[str, ...], tuple[tuple[str, ...], tuple[str, ...]]] = {
     ("decoder",): (("Model",), ()),
     ("rotary_emb",): (("RotaryEmbedding",), ("inv_freq",)),
     ("embed_tokens", "embed_tokens_per_layer"): (("Embedding",), ("weight", "embed_scale")),
     ("layers",): (("ModuleList",), ()),
-    tuple("0123456789"): (("DecoderLayer",), ("layer_scalar",)),
     ("self_attn",): (("Attention",), ()),
-    ("mlp",): (("MLP",), ()),
+    ("linear_attn",): (("GatedDeltaNet",), ("A_log", "dt_bias")),
+    ("linear_attn.norm",): (("RMSNormGated",), ("weight",)),
+    ("conv.conv", "linear_attn.conv1d"): (("Conv1d",), ("weight", "bias")),
+    (".conv",): (("ShortConv",), ()),
+    ("mlp",): (("MLP", "SparseMoeBlock"), ()),
+    (".feed_forward", ".shared_expert"): (("MLP",), ()),
+    (".experts",): (("Experts",), ("gate_up_proj", "down_proj")),
+    ("mlp.gate",): (("Router",), ("weight",)),
+    (".router",): (("Router",), ("scale",)),
     ("act_fn",): (("",), ()),
-    ("_proj", "_projection", "_gate", "lm_head"): (("Linear", *quantised.LAYERS), ("weight", "bias")),
-    ("norm",): (("RMSNorm",), ("weight",)),
+    _LINEAR_PATHS: (("Linear", *quantised.LAYERS), ("weight", "bias")),
+    ("norm", "layernorm_1", "layernorm_2"): (("RMSNorm",), ("weight",)),
+    tuple("0123456789"): (("DecoderLayer",), ("layer_scalar",)),
 }
 
 
@@ -40,7 +54,7 @@ class Stack:
         self._decoder = decoder = anatomy.decoder
         kind = type(decoder)
         if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
-            raise NotFusable(f"{kind.__name__} is not a Llama, Mistral, Qwen2, Qwen3 or Gemma decoder")
+            raise NotFusable(f"{kind.__name__} is not a Llama, Mistral, Qwen, Gemma or LFM2 decoder")
         self._family = FAMILIES[kind.__name__]
         parts = list(_checked_parts(anatomy))
         code = stock_code(
@@ -116,7 +130,7 @@ def _checked_parts(anatomy: Anatomy) -> Iterator[nn.Module]:
     homes = (type(anatomy.decoder).__module__, "transformers.activations")
     for path, module in (*_named_parts(anatomy.decoder, ""), *_named_parts(anatomy.head, "lm_head")):
         name, kind = path.rpartition(".")[2] or "decoder", type(module)
-        part = next((part for endings, part in _PARTS.items() if name.endswith(endings)), None)
+        part = next((part for endings, part in _PARTS.items() if (path or name).endswith(endings)), None)
         if part is None:
             raise NotFusable(f"it has an added module, {path}")
         class_endings, tensor_endings = part

@@ -36,7 +36,7 @@ class Workspace(Passes):
         self._captured: dict[tuple[object, ...], Callable[[], None]] = {}
 
     def padded(self, rows: int) -> int:
-        return _padded(rows, self.stack.device)
+        return _padded(rows, self.stack)
 
     def reserve(self, length: int, keep: bool) -> bool:
         """Make room for `length` positions, and say whether that took new buffers."""
@@ -58,29 +58,43 @@ class Workspace(Passes):
             self.cache.copy_from(old)
         return True
 
+    def reserve_ring(self, positions: int) -> None:
+        if self.recurrent_cache.reserve(positions):
+            self._captured.clear()
+
+    def advance_states(self, positions: dict[int, int]) -> None:
+        """Take these seats' recurrent states up to these positions."""
+        cache = self.recurrent_cache
+        if cache.states:
+            # A capture may run its region, so it comes first, while no state has anywhere to go.
+            advance = self._capture(("advance",), cache.advance, self.kernels.capture)
+            cache.ends[list(positions)] = cache.ends.new_tensor(list(positions.values()))
+            advance()
+            cache.starts.copy_(cache.ends)
+
     def run_lower_layers(self, rows: int) -> None:
         if self.first:
             rows = self.padded(rows)
-            self._run(("lower", rows), partial(self.lower_layers, rows=rows), self.kernels.capture)
+            self._capture(("lower", rows), partial(self.lower_layers, rows=rows), self.kernels.capture)()
 
     def run_upper_layers(self, rows: int, start: int, splits: bool) -> None:
         rows = self.padded(rows)
         region = partial(self.upper_layers, rows=rows, start=start, splits=splits)
-        self._run(("upper", rows, start, splits), region, self.kernels.capture)
+        self._capture(("upper", rows, start, splits), region, self.kernels.capture)()
 
     def run_backward(self, rows: int) -> None:
         rows, timed = self.padded(rows), meter.is_recording()
         capture = partial(_capture_timing_effects, self.kernels) if timed else self.kernels.capture
-        self._run(("backward", rows, timed), partial(self.backward, rows=rows), capture)
+        self._capture(("backward", rows, timed), partial(self.backward, rows=rows), capture)()
 
-    def _run(
+    def _capture(
         self, key: tuple[object, ...], region: Region, capture: Callable[..., Callable[[], None]]
-    ) -> None:
+    ) -> Callable[[], None]:
         if key not in self._captured:
             self._captured[key] = capture(
                 region, self.stack.device, next(iter(self._captured.values()), None)
             )
-        self._captured[key]()
+        return self._captured[key]
 
     def close(self) -> None:
         """Captured passes may refer back to the workspace, whose memory should not wait for the collector."""
@@ -97,8 +111,8 @@ class Pool:
 
     @contextmanager
     def borrow(self, spec: DecoderSpec) -> Iterator[Workspace]:
-        rows = _padded(spec.probes + spec.pending, self.stack.device)
-        pending = _padded(spec.pending, self.stack.device)
+        rows = _padded(spec.probes + spec.pending, self.stack)
+        pending = _padded(spec.pending, self.stack)
         sizes = Sizes(spec.seats, spec.layers, rows, pending, spec.effects)
         workspace = self._take(sizes) or Workspace(self.stack, self.kernels, sizes)
         yield workspace  # After an error it is dropped, in whatever state it is.
@@ -123,8 +137,10 @@ class Pool:
         return None
 
 
-def _padded(rows: int, device: torch.device) -> int:
-    return 1 << (rows - 1).bit_length() if device.type in PADDING_DEVICES else rows
+def _padded(rows: int, stack: Stack) -> int:
+    """Not with experts, as a spare row would have some of its own to read."""
+    pads = stack.device.type in PADDING_DEVICES and not stack.graph.has_experts
+    return 1 << (rows - 1).bit_length() if pads else rows
 
 
 def _capture_timing_effects(

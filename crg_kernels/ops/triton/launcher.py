@@ -1,0 +1,35 @@
+"""What all of the Triton backend's launches share."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crg_kernels.errors import InputError
+from crg_kernels.ops.contract import Kernels
+
+# Left to itself, ptxas spills a few values to make room for programs that we never launch.
+ALL_REGISTERS = {} if torch.version.hip else {"maxnreg": 255}
+
+
+class Launcher(Kernels):
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **meta: Any
+    ) -> None:
+        """Run `kernel` on the current stream of `device`, which need not be the current device."""
+        if all(grid):
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                kernel[grid](*args, **meta)
+
+
+def view(x: Tensor) -> tuple[Any, ...]:
+    """`x` and its leading strides."""
+    if x.stride(-1) != 1 and x.shape[-1] > 1 and x.numel():
+        raise InputError(f"The last dimension must be contiguous; got strides {x.stride()}.")
+    # A dimension of size 1 may have any stride, and an odd one would cost the kernel its vector loads.
+    return x, *(stride if size > 1 else 0 for size, stride in zip(x.shape[:-1], x.stride(), strict=False))
+
+
+def optional_view(x: Tensor | None) -> tuple[Any, ...] | None:
+    return None if x is None else view(x)
