@@ -231,5 +231,10 @@ void delta_rule_advance(const Arguments& a, const Team& team) {
   }
 }
 
+void copy_positions(const Arguments& a, const Team& team) {
+  const Index bytes = a.tensors[0].shape[0] * sizeof(std::int32_t);
+  if (team.rank == 0 && bytes) std::memmove(a.tensors[1].data, a.tensors[0].data, bytes);
+}
+
 }  // namespace
 }  // namespace crg

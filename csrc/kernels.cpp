@@ -43,6 +43,7 @@ const Kernel table[] = {
     {"delta_rule", delta_rule, delta_rule_scratch},
     {"delta_rule_backward", delta_rule_backward, delta_rule_scratch},
     {"delta_rule_advance", delta_rule_advance, delta_rule_scratch},
+    {"copy_positions", copy_positions, nullptr},
     {nullptr, nullptr, nullptr},
 };
 

@@ -136,6 +136,7 @@ inline const std::map<std::string, Signature>& signatures() {
       {"delta_rule_backward", delta_net({{"places", "N2", i32}, {"qkv", "NC"}, {"a", "NH"}, {"b", "NH"}, {"grad", "NW"},
                                          {"d_qkv", "NC"}, {"d_a", "NH"}, {"d_b", "NH"}})},
       {"delta_rule_advance", delta_net({{"ends", "A", i32}})},
+      {"copy_positions", {{{"positions", "A", i32}, {"out", "A", i32}}}},
   };
   return all;
 }

@@ -186,6 +186,9 @@ class CpuKernels(Kernels):
     def delta_rule_advance(self, layer: DeltaNet, ends: Tensor) -> None:
         self._launch("delta_rule_advance", (*layer, ends))
 
+    def copy_positions(self, positions: Tensor, out: Tensor) -> None:
+        self._launch("copy_positions", (positions, out))
+
 
 def _linear_kernel(weight: Weight) -> tuple[str, tuple[Tensor | None, ...]]:
     """The kernel for this kind of weight, and the weight's tensors as it takes them."""

@@ -106,6 +106,10 @@ class RecurrentKernels:
         """Take each sequence's state, in place, through the positions from its start up to `ends` [S]."""
         layer.state.copy_(_state_before(layer, torch.arange(len(ends), device=ends.device), ends))
 
+    def copy_positions(self, positions: Tensor, out: Tensor) -> None:
+        """out = positions, both [S] int32. It moves the starts once all layers' states have been advanced."""
+        out.copy_(positions)
+
 
 def _at(ring: Tensor, sequences: Tensor, positions: Tensor) -> Tensor:
     size = ring.shape[1]

@@ -116,6 +116,8 @@ def check_delta_rule(target, dtype, case):
     target.kernels.delta_rule_advance(advanced, layer.starts.new_tensor(ends))
     compare("advance", advanced.state[0], lambda x: _state_before(layer, 0, ends[0], x.dtype), layer.state)
     assert torch.equal(advanced.state[1], layer.state[1])
+    target.kernels.copy_positions(layer.starts.new_tensor(ends), layer.starts)
+    assert layer.starts.tolist() == ends
     make.assert_margins_untouched()
 
 

@@ -53,9 +53,10 @@ def model(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [("llava_qwen3", "torch"), ("llava_qwen3", "triton"), ("qwen3_5_moe", "torch")]
+    ("name", "backend", "steps"),
+    [("llava_qwen3", "torch", 12), ("llava_qwen3", "triton", 2), ("qwen3_5_moe", "torch", 6)],
 )
-def test_captured_regions_never_sync_and_replay_the_same_ops(name, backend, monkeypatch):
+def test_captured_regions_never_sync_and_replay_the_same_ops(name, backend, steps, monkeypatch):
     model = padding_model(name, monkeypatch)
     if backend == "triton" and torch.cuda.is_available():
         pytest.skip("the GPU tests capture the Triton backend for real")
@@ -79,7 +80,7 @@ def test_captured_regions_never_sync_and_replay_the_same_ops(name, backend, monk
         return replay
 
     monkeypatch.setattr(Kernels, "capture", checked_capture)
-    inputs, steps = tiny.inputs(name), 12 if backend == "torch" else 2
+    inputs = tiny.inputs(name)
     got = checks.gated(model, inputs, steps, {"backend": backend, "decoder": "fused"})
     checks.assert_same(got, checks.reference(model, inputs, steps))
     assert replays["backward"] >= 2

@@ -81,6 +81,7 @@ class RecurrentCache:
     def advance(self, kernels: Kernels) -> None:
         for op in self.states:
             kernels.delta_rule_advance(self.delta_net(op), self.ends)
+        kernels.copy_positions(self.ends, self.starts)
 
     def reserve(self, positions: int) -> bool:
         """Make room for this many from a seat's start on, and say whether that took a new ring."""

@@ -66,35 +66,32 @@ class Workspace(Passes):
         """Take these seats' recurrent states up to these positions."""
         cache = self.recurrent_cache
         if cache.states:
-            # A capture may run its region, so it comes first, while no state has anywhere to go.
-            advance = self._capture(("advance",), cache.advance, self.kernels.capture)
             cache.ends[list(positions)] = cache.ends.new_tensor(list(positions.values()))
-            advance()
-            cache.starts.copy_(cache.ends)
+            self._run(("advance",), cache.advance, self.kernels.capture)
 
     def run_lower_layers(self, rows: int) -> None:
         if self.first:
             rows = self.padded(rows)
-            self._capture(("lower", rows), partial(self.lower_layers, rows=rows), self.kernels.capture)()
+            self._run(("lower", rows), partial(self.lower_layers, rows=rows), self.kernels.capture)
 
     def run_upper_layers(self, rows: int, start: int, splits: bool) -> None:
         rows = self.padded(rows)
         region = partial(self.upper_layers, rows=rows, start=start, splits=splits)
-        self._capture(("upper", rows, start, splits), region, self.kernels.capture)()
+        self._run(("upper", rows, start, splits), region, self.kernels.capture)
 
     def run_backward(self, rows: int) -> None:
         rows, timed = self.padded(rows), meter.is_recording()
         capture = partial(_capture_timing_effects, self.kernels) if timed else self.kernels.capture
-        self._capture(("backward", rows, timed), partial(self.backward, rows=rows), capture)()
+        self._run(("backward", rows, timed), partial(self.backward, rows=rows), capture)
 
-    def _capture(
+    def _run(
         self, key: tuple[object, ...], region: Region, capture: Callable[..., Callable[[], None]]
-    ) -> Callable[[], None]:
+    ) -> None:
         if key not in self._captured:
             self._captured[key] = capture(
                 region, self.stack.device, next(iter(self._captured.values()), None)
             )
-        return self._captured[key]
+        self._captured[key]()
 
     def close(self) -> None:
         """Captured passes may refer back to the workspace, whose memory should not wait for the collector."""
