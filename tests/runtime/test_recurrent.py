@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from transformers import StoppingCriteria
 
 import crg_kernels as crg
+from crg_kernels.explain.forcing import force
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.prompt import prompt_of
 from crg_kernels.runtime.engine import open_decoder
@@ -93,6 +95,38 @@ def test_lookahead_changes_no_bit_of_a_long_answer(method, name):
         torch.manual_seed(0)
         outputs.append(checks.gated(model, inputs, 40, FUSED | {"backend": "cpu", "lookahead": lookahead}))
         checks.assert_identical(outputs[-1], outputs[0])
+
+
+class StopAt(StoppingCriteria):
+    def __init__(self, lengths):
+        self.lengths = lengths
+
+    def __call__(self, ids, scores, **_):
+        return ids.shape[1] >= self.lengths
+
+
+@each_hybrid
+def test_a_row_is_stopped_after_it_has_run_ahead_of_its_batch(name):
+    model, inputs = tiny.model(name), tiny.inputs(name, ["ttitttt", "ttt", "titt"])
+    model.get_output_embeddings().weight *= 4
+    stop = StopAt(inputs["input_ids"].shape[1] + torch.tensor([60, 45, 52]))
+    options = {"stopping_criteria": [stop], "eos_token_id": tiny.EOS, "output_routes": False}
+    got, expected = (checks.gated(model, inputs, 80, FUSED | {"lookahead": x}, **options) for x in (20, 0))
+    checks.assert_identical(got, expected)
+    ours, theirs = (checks.cache_of(output).layers[2] for output in (got, expected))
+    torch.testing.assert_close(ours.conv_states, theirs.conv_states, atol=0, rtol=0)
+    torch.testing.assert_close(ours.recurrent_states, theirs.recurrent_states, atol=0, rtol=0)
+
+
+def test_teacher_forcing_over_several_sweeps_equals_the_general_decoders():
+    anatomy, inputs = Anatomy(tiny.model("lfm2_vl")), tiny.inputs("lfm2_vl")
+    got, expected = (
+        force(
+            anatomy, crg.CRGConfig(decoder=decoder), inputs, range(10, 150), [0, 3, 63, 139], attention=True
+        )
+        for decoder in checks.DECODERS
+    )
+    assert all(checks.relative_error(ours, theirs) < 1e-5 for ours, theirs in zip(got, expected, strict=True))
 
 
 @each_hybrid
