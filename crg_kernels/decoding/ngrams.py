@@ -11,7 +11,7 @@ CONTEXT = 4  # The most tokens before a guess that bear on it.
 _MOST_CONTEXTS = 200_000  # Beyond it, the older half is forgotten.
 _CANDIDATES = 3
 # The weight, in sightings, that a shorter context keeps beside a longer one for each distinct follower.
-_SMOOTHING = 2.0
+_SMOOTHING = 3.0
 
 
 @dataclass(slots=True)

@@ -13,6 +13,7 @@ from crg_kernels.errors import InputError
 from crg_kernels.hf.attention import ordinary_attention
 from crg_kernels.models import caches
 from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.arithmetic import widening
 from crg_kernels.models.history import History, remember, with_history
 from crg_kernels.models.prompt import require_left_padding, visual_keys
 from crg_kernels.ops.contract import wide_dtype
@@ -39,7 +40,7 @@ def gated(
         raise InputError(f"positions must be 'last' or 'all', not {positions!r}.")
     anatomy = Anatomy(model)
     handler = _ManualGates(anatomy, (visual, text), positions == "all", visual_mask, backend)
-    with routing.swapped(anatomy), routing.handling(anatomy, handler):
+    with routing.swapped(anatomy), routing.handling(anatomy, handler), widening(anatomy.model):
         yield
 
 

@@ -1,8 +1,8 @@
 """How the vision tower and the prefill multiply. They run the model's own modules."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,10 +10,19 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 from crg_kernels.models import quantised
 
-_OTHER_PRODUCTS = (F.scaled_dot_product_attention, F.conv2d, F.conv3d, torch.matmul, Tensor.matmul, torch.bmm)
+_PRODUCTS = (
+    F.linear,
+    F.scaled_dot_product_attention,
+    F.conv2d,
+    F.conv3d,
+    torch.matmul,
+    Tensor.matmul,
+    torch.bmm,
+)
 _FEW_ROWS = 4  # Up to here, converting a weight takes longer than multiplying by it.
 _CHUNK_ELEMENTS = 1 << 22  # This bounds the fp32 copies.
 
@@ -21,9 +30,13 @@ _CHUNK_ELEMENTS = 1 << 22  # This bounds the fp32 copies.
 @contextmanager
 def prefilling(model: Any) -> Iterator[None]:
     """Quantised weights are dequantised, as in the fused decoder, and slow 16-bit products run in fp32."""
-    is_slow = model.device.type == "cpu" and lacks_instructions(model.dtype)
-    with quantised.dequantising(model), Widening(model.dtype) if is_slow else nullcontext():
+    with quantised.dequantising(model), widening(model):
         yield
+
+
+def widening(model: Any) -> AbstractContextManager[Any]:
+    is_slow = model.device.type == "cpu" and lacks_instructions(model.dtype)
+    return _Widening(model.dtype) if is_slow else nullcontext()
 
 
 @cache
@@ -37,7 +50,7 @@ def lacks_instructions(dtype: torch.dtype) -> bool:
     return dtype in needed and not any(map(capabilities.get, needed[dtype]))
 
 
-class Widening(TorchFunctionMode):
+class _Widening(TorchFunctionMode):
     """Computes products of `dtype` in fp32 and rounds the result, as 16-bit instructions would."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -48,17 +61,20 @@ class Widening(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function is F.linear and self._takes(args[:2], kwargs):
-            return self._linear(*args, **kwargs)
-        if function in _OTHER_PRODUCTS and self._takes(args[:2], kwargs):
-            return self._product(function, args, kwargs)
-        return function(*args, **kwargs)
+        if function not in _PRODUCTS or torch.compiler.is_compiling() or not self._takes(args[:2], kwargs):
+            return function(*args, **kwargs)
+        product = self._linear if function is F.linear else partial(self._product, function)
+        if torch.is_grad_enabled():  # Autograd would keep the fp32 copies.
+            return checkpoint(partial(product, **kwargs), *args, use_reentrant=False)
+        return product(*args, **kwargs)
 
     def _takes(self, operands: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         is_plain = all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu for x in operands)
         if len(operands) < 2 or not is_plain or "out" in kwargs or torch.is_autocast_enabled("cpu"):
             return False
-        return all(x.dtype == self._dtype for x in operands) and operands[0].shape[:-1].numel() > _FEW_ROWS
+        first, second = operands
+        has_many_rows = second.ndim > 1 and first.shape[:-1].numel() > _FEW_ROWS
+        return has_many_rows and first.dtype == second.dtype == self._dtype
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows = x.flatten(0, -2)
@@ -73,7 +89,7 @@ class Widening(TorchFunctionMode):
                 out[part, columns] = F.linear(rows[part].float(), wide_weight, wide_bias)
         return out.unflatten(0, x.shape[:-1])
 
-    def _product(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+    def _product(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         def widened(x: Tensor) -> Tensor:
             return x.float() if x.dtype == self._dtype else x
 

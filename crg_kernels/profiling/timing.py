@@ -11,6 +11,7 @@ from torch import Tensor
 from crg_kernels import reference
 from crg_kernels.config import CRGConfig
 from crg_kernels.hf.switch import disable, enable
+from crg_kernels.models.quantised import is_quantised
 
 
 class Timing(NamedTuple):
@@ -45,7 +46,9 @@ Runner = Callable[..., Timing]  # (inputs, max_new_tokens, **options of generate
 
 def twin(model: Any) -> Any:
     """An ungated copy of a model over the same weights."""
-    copied = copy.deepcopy(model, {id(x): x for x in chain(model.parameters(), model.buffers())})
+    # An 8-bit layer's first forward moves the scales from its weight into its state.
+    states = [module.state for module in filter(is_quantised, model.modules()) if hasattr(module, "state")]
+    copied = copy.deepcopy(model, {id(x): x for x in chain(model.parameters(), model.buffers(), states)})
     disable(copied)
     return copied
 
