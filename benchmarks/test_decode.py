@@ -24,6 +24,11 @@ from examples.own_method import LargestText
 PAPER = crg.CRGConfig(preset="paper")
 TOKENS = 128
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
+SAMPLERS = {
+    "greedy": {},
+    "top_k=1": {"do_sample": True, "top_k": 1},
+    "temperature": {"do_sample": True, "temperature": 0.7},
+}
 FILLER = "It is a fine day. "  # Six tokens.
 each_model = pytest.mark.parametrize("size", workload.MODELS)
 
@@ -49,8 +54,7 @@ def race(methods, inputs, tokens, **options):
     """`tokens` says which methods run, and for how long."""
     figures = {}
     for name, count in tokens.items():
-        with workload.quick_prefill():
-            figures[name] = 1e3 * methods[name](inputs, count, **options).per_token
+        figures[name] = 1e3 * methods[name](inputs, count, **options).per_token
     return figures | {
         f"{name} / gated": figures[name] / figures["gated"] for name in tokens if name != "gated"
     }
@@ -60,84 +64,50 @@ def warm(methods, inputs, **options):
     race(methods, inputs, {"gated": 32}, **options)
 
 
-@each_model
-def test_first_token_and_memory(compare, photos, size):
-    """With the model's own vision tower and prefill, and a model enabled anew in each round.
+def against_stock(times):
+    return times | {
+        f"stock / {name}": times["stock"] / time for name, time in times.items() if name != "stock"
+    }
 
-    It runs first, while no other model adds to the process's memory.
-    """
-    model, processor = workload.load(workload.MODELS[size], torch.bfloat16)
-    stock = timing.through_generate(model)
+
+def milliseconds(methods, inputs, tokens, **options):
+    return {name: 1e3 * methods[name](inputs, count, **options).per_token for name, count in tokens.items()}
+
+
+@each_model
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_the_headline(compare, photos, size, sampler):
+    """Both methods beside one stock run, with another prompt in each round."""
+    _, methods, ask = prepared(size)
+    tokens = dict.fromkeys(("stock", "default", "gated"), TOKENS)
+    if sampler == "greedy":
+        tokens["ungated"] = TOKENS
+    torch.manual_seed(0)
+    milliseconds(methods, ask(photos[:1]), dict.fromkeys(tokens, 8))
 
     def one_round(index):
-        inputs, runs, peaks = workload.ask(processor, [photos[index]], model), {}, {}
+        inputs = ask([photos[index]], prompt=workload.PROMPTS[index])
+        return against_stock(milliseconds(methods, inputs, tokens, **SAMPLERS[sampler]))
 
-        def run(name):
-            peaks[name] = machine.peak_memory(lambda: runs.update({name: stock(inputs, 32)}), model.device)
-
-        run("stock")
-        with crg.enable(model, config=PAPER):
-            run("gated")
-        return {
-            "stock first token s": runs["stock"].first_token,
-            "first token, gated / stock": runs["gated"].first_token / runs["stock"].first_token,
-            "peak memory, gated / stock": peaks["gated"] / peaks["stock"],
-        }
-
-    compare(one_round, 2)
+    compare(one_round, len(workload.PROMPTS))
 
 
 @each_model
-@pytest.mark.parametrize("case", ["bf16", "fp32", "sampled"])
-def test_batch_1(compare, photos, size, case):
+@pytest.mark.parametrize("case", ["fp32", "tiles"])
+def test_other_cases(compare, photos, size, case):
     _, methods, ask = prepared(size, torch.float32 if case == "fp32" else torch.bfloat16)
-    options = SAMPLED if case == "sampled" else {}
-    torch.manual_seed(0)
-    warm(methods, ask(photos[:1]), **options)
+    tokens = {"stock": 32, "default": TOKENS, "gated": TOKENS}
 
     def one_round(index):
-        figures = race(
-            methods, ask([photos[index]]), dict.fromkeys(("stock", "gated", "ungated"), TOKENS), **options
-        )
-        figures["gated / ungated"] = 1 / figures.pop("ungated / gated")
-        return figures | {"memory GB/s": machine.memory_bandwidth(workload.DEVICE) / 1e9}
+        return against_stock(milliseconds(methods, ask([photos[index]], tiles=case == "tiles"), tokens))
 
-    compare(one_round, 7 if case == "bf16" else 3)
+    compare(one_round, 1)
 
 
 @each_model
-@pytest.mark.parametrize("case", ["bf16", "sampled", "tiles"])
-def test_the_default(compare, photos, size, case):
-    _, methods, ask = prepared(size)
-    methods = methods | {"gated": methods["default"]}
-    options = SAMPLED if case == "sampled" else {}
-    torch.manual_seed(0)
-    warm(methods, ask(photos[:1]), **options)
-
-    def one_round(index):
-        inputs = ask([photos[index]], tiles=case == "tiles")
-        return race(methods, inputs, dict.fromkeys(("stock", "gated", "ungated"), TOKENS), **options)
-
-    compare(one_round, {"bf16": 5, "sampled": 3, "tiles": 1}[case])
-
-
-@each_model
-def test_the_headline(compare, photos, size):
-    """Both methods beside one stock run."""
-    _, methods, ask = prepared(size)
-    tokens = dict.fromkeys(("stock", "ungated", "default", "gated"), TOKENS)
-    race(methods, ask(photos[:1]), dict.fromkeys(tokens, 16))
-
-    def one_round(index):
-        figures = race(methods, ask([photos[index]]), tokens)
-        return figures | {"stock / default": figures["stock"] / figures["default"]}
-
-    compare(one_round, 3)
-
-
-@each_model
-def test_a_whole_call(compare, photos, size):
-    """Seconds, with the model's own vision tower and prefill."""
+@pytest.mark.parametrize("tiles", [False, True], ids=["one tile", "default tiling"])
+def test_a_whole_call(compare, photos, size, tiles):
+    """Seconds, with the model's own vision tower, and stock exactly as it comes."""
     model, processor = workload.load(workload.MODELS[size], torch.bfloat16)
     model.generation_config.eos_token_id = None
     methods = {
@@ -147,11 +117,11 @@ def test_a_whole_call(compare, photos, size):
     }
 
     def one_round(index):
-        runs = {
-            name: run(workload.ask(processor, [photos[index]], model), TOKENS)
-            for name, run in methods.items()
-        }
-        return {name: run.first_token + run.per_token * (TOKENS - 1) for name, run in runs.items()}
+        inputs = workload.ask(processor, [photos[index]], model, tiles=tiles)
+        runs = {name: run(inputs, TOKENS) for name, run in methods.items()}
+        seconds = {name: run.first_token + run.per_token * (TOKENS - 1) for name, run in runs.items()}
+        first_tokens = {f"{name} first token": run.first_token for name, run in runs.items()}
+        return against_stock(seconds) | first_tokens | {"prompt tokens": inputs["input_ids"].shape[1]}
 
     compare(one_round, 1)
 
@@ -165,15 +135,42 @@ def test_lora(compare, photos, size):
         model, peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*text_model.*_proj")
     ).eval()
     methods = {
-        "stock": timing.through_generate(model),
+        "stock": timing.through_generate(model, widens=True),
         "default": timing.gated_runner(model, crg.CRGConfig(), processor),
         "gated": timing.gated_runner(model, PAPER),
     }
-    race(methods, ask(photos[:1]), {"default": 16, "gated": 16})
+    milliseconds(methods, ask(photos[:1]), {"default": 8, "gated": 8})
 
     def one_round(index):
-        figures = race(methods, ask([photos[index]]), {"stock": 32, "default": TOKENS, "gated": TOKENS})
-        return figures | {"stock / default": figures["stock"] / figures["default"]}
+        inputs = ask([photos[index]], prompt=workload.PROMPTS[index])
+        return against_stock(milliseconds(methods, inputs, {"stock": 32, "default": TOKENS, "gated": TOKENS}))
+
+    compare(one_round, len(workload.PROMPTS))
+
+
+@contextlib.contextmanager
+def busy(processes):
+    spinning = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(processes)]
+    try:
+        yield
+    finally:
+        for process in spinning:
+            process.kill()
+            process.wait()
+
+
+@pytest.mark.parametrize("processes", [1, 2, 4])
+def test_under_load(compare, photos, processes):
+    """How many times slower each becomes beside processes that never rest."""
+    _, methods, ask = prepared("256M")
+    tokens = {"stock": 12, "default": 48, "gated": 48}
+    milliseconds(methods, ask(photos[:1]), dict.fromkeys(tokens, 8))
+
+    def one_round(_):
+        quiet = milliseconds(methods, ask(photos[:1]), tokens)
+        with busy(processes):
+            loaded = milliseconds(methods, ask(photos[:1]), tokens)
+        return {f"{name}, times slower": loaded[name] / quiet[name] for name in tokens}
 
     compare(one_round, 3)
 
@@ -196,7 +193,7 @@ def test_lookahead_in_a_batch(compare, photos, size, batch):
         inputs = ask([photos[(index * batch + row) % len(photos)] for row in range(batch)])
         figures = {}
         for name in ("no lookahead", "gated"):  # This also warms them up.
-            with Meter(model.device).recording() as meter, workload.quick_prefill():
+            with Meter(model.device).recording() as meter:
                 methods[name](inputs, TOKENS)
             figures[f"{name} sweeps"] = profile.count_sweeps(meter, model, PAPER) / TOKENS
         return figures | race(methods, inputs, {"no lookahead": TOKENS, "gated": TOKENS})
@@ -243,7 +240,7 @@ def test_sweeps(compare, photos, size):
     model, methods, ask = prepared(size)
 
     def one_round(index):
-        with Meter(model.device).recording() as meter, workload.quick_prefill():
+        with Meter(model.device).recording() as meter:
             methods["gated"](ask([photos[index]]), TOKENS)
         figures = {
             "mean sweeps": profile.count_sweeps(meter, model, PAPER),
@@ -262,13 +259,11 @@ def test_first_call(compare, photos, size):
 
     def one_round(index):
         fresh, inputs, seconds = timing.twin(model), ask([photos[index]]), []
-        with workload.quick_prefill():
-            fresh.generate(**inputs, max_new_tokens=1)
+        timing.through_generate(fresh, widens=True)(inputs, 1)
         for _ in range(2):
             start = time.perf_counter()
             crg.enable(fresh, config=PAPER)
-            with workload.quick_prefill():
-                fresh.generate(**inputs, max_new_tokens=64)
+            fresh.generate(**inputs, max_new_tokens=64)
             seconds.append(time.perf_counter() - start)
         return {"extra seconds": seconds[0] - seconds[1]}
 
@@ -298,9 +293,10 @@ def test_ten_times_the_length(compare, photos):
 
     def measure(gated, prompt, tokens):
         fresh, inputs, runs = timing.twin(model), ask(photos[:1], prompt=prompt), []
-        with crg.enable(fresh, config=PAPER) if gated else contextlib.nullcontext(), workload.quick_prefill():
+        with crg.enable(fresh, config=PAPER) if gated else contextlib.nullcontext():
             peak = machine.peak_memory(
-                lambda: runs.append(timing.through_generate(fresh)(inputs, tokens)), model.device
+                lambda: runs.append(timing.through_generate(fresh, widens=not gated)(inputs, tokens)),
+                model.device,
             )
         return runs[0].per_token * tokens, peak / 1e6
 
@@ -320,7 +316,7 @@ def test_against_a_static_cache_and_torch_compile(compare, photos):
     model, methods, ask = prepared("256M")
     options = {"cache_implementation": "static", "compile_config": transformers.CompileConfig(mode="default")}
     options["compile_config"]._compile_all_devices = True
-    compiled = functools.partial(timing.through_generate(timing.twin(model)), **options)
+    compiled = functools.partial(timing.through_generate(timing.twin(model), widens=True), **options)
     compiled(ask(photos[:1]), TOKENS)
 
     def one_round(index):

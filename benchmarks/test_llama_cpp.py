@@ -72,8 +72,7 @@ def test_against_llama_cpp(compare, photos, peer, size, weights):
 
     def our_times(inputs, count):
         def milliseconds(run, **options):
-            with workload.quick_prefill():
-                return 1e3 * run(inputs, count, **options).per_token
+            return 1e3 * run(inputs, count, **options).per_token
 
         times = {name: milliseconds(run) for name, run in runners.items()}
         if weights != "nf4":

@@ -1,23 +1,18 @@
 """The real models, photos and prompts of the decoding benchmarks."""
 
-import contextlib
 import copy
 import json
 from pathlib import Path
-from unittest import mock
 
 import skimage.data
 import torch
 from PIL import Image
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from crg_kernels.defaults import DEFAULT_PROMPT
 from crg_kernels.hf.loading import find_device
 from crg_kernels.inputs.images import load_image
-from crg_kernels.profiling.timing import Clock
 
 DEVICE = find_device(None)
 MODELS = {size: f"HuggingFaceTB/SmolVLM-{size}-Instruct" for size in ("256M", "500M")}
@@ -39,6 +34,14 @@ def photos(folder=None):
 def load(name, dtype):
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(DEVICE).requires_grad_(False)
     return model, AutoProcessor.from_pretrained(name)
+
+
+# Each gets an answer of 128 tokens or more.
+PROMPTS = (
+    DEFAULT_PROMPT,
+    "Describe this scene thoroughly for someone who cannot see it.",
+    "Write a long, detailed caption for this photo, covering the objects, the colours and the setting.",
+)
 
 
 def chat(prompt=DEFAULT_PROMPT, **image):
@@ -65,30 +68,3 @@ def encode_images_once(model):
 
     model.model.vision_model.forward = encode
     return model
-
-
-class _WideProducts(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function not in (F.linear, F.scaled_dot_product_attention) or args[0].shape[-2] == 1:
-            return function(*args, **kwargs or {})
-        dtype = args[0].dtype
-        wide = [x.float() if getattr(x, "dtype", None) == dtype else x for x in args]
-        return function(*wide, **kwargs or {}).to(dtype)
-
-
-@contextlib.contextmanager
-def quick_prefill():
-    """Compute the next prefill's products in fp32, which is far quicker on a CPU without bf16 instructions.
-
-    It ends when a clock sees the first token, so no timed token passes through it.
-    """
-    put = Clock.put
-
-    def put_and_end(clock, tokens):
-        if tokens.ndim == 1:
-            widening.close()
-        return put(clock, tokens)
-
-    with mock.patch.object(Clock, "put", put_and_end), contextlib.ExitStack() as widening:
-        widening.enter_context(_WideProducts())
-        yield

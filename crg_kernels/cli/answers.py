@@ -1,7 +1,7 @@
 """How crg generate prints its answers: streamed, side by side, or as the records of a batch."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from crg_kernels.jobs.answering import Doubtful, word_scorer
 from crg_kernels.jobs.journal import FORMAT_VERSION, as_lines
 from crg_kernels.jobs.selection import select, title
 from crg_kernels.jobs.team import Team
+from crg_kernels.models.arithmetic import widening
 
 MARK = "»"
 
@@ -116,7 +117,10 @@ class _Answer:
             disable(chat.model)
         streamer = TextStreamer(chat.processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
         streamer.on_finalized_text = add
-        output = chat.model.generate(**GREEDY | arguments, streamer=streamer)
+        with (
+            nullcontext() if self.config else widening(chat.model)
+        ):  # So that all share one prefill's rounding.
+            output = chat.model.generate(**GREEDY | arguments, streamer=streamer)
         self.is_complete = True
         return output
 

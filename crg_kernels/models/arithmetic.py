@@ -35,8 +35,11 @@ def prefilling(model: Any) -> Iterator[None]:
 
 
 def widening(model: Any) -> AbstractContextManager[Any]:
-    is_slow = model.device.type == "cpu" and lacks_instructions(model.dtype)
-    return _Widening(model.dtype) if is_slow else nullcontext()
+    return _Widening(model.dtype) if needs_widening(model) else nullcontext()
+
+
+def needs_widening(model: Any) -> bool:
+    return model.device.type == "cpu" and lacks_instructions(model.dtype)
 
 
 @cache

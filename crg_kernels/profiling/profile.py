@@ -10,6 +10,7 @@ from crg_kernels.decoding.plan import Plan
 from crg_kernels.errors import InputError
 from crg_kernels.meter import Meter
 from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.arithmetic import needs_widening
 from crg_kernels.models.vocabulary import Vocabulary
 from crg_kernels.ops import kernels
 from crg_kernels.profiling import machine, timing
@@ -77,6 +78,7 @@ def profile(
         "method": config.method.name,
         "settings": config.method.settings,
         "dtype": str(model.dtype).removeprefix("torch."),
+        "prefill_in_fp32": needs_widening(model),
         "machine": machine.describe(device),
         "backend": kernels(config.backend, device, model.dtype).name,
         "decoder": "fused" if fused else f"general: {engine.reason}",

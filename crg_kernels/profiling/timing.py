@@ -2,7 +2,8 @@
 
 import copy
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from crg_kernels import reference
 from crg_kernels.config import CRGConfig
 from crg_kernels.hf.switch import disable, enable
+from crg_kernels.models.arithmetic import widening
 from crg_kernels.models.quantised import is_quantised
 
 
@@ -21,14 +23,16 @@ class Timing(NamedTuple):
 
 
 class Clock:
-    """A streamer that notes when the prompt and then each token arrives."""
+    """A streamer that notes when each token arrives. It closes `until_first_token` at the first."""
 
     def __init__(self) -> None:
+        self.until_first_token = ExitStack()
         self._start = time.perf_counter()
         self._arrivals: list[float] = []
 
     def put(self, tokens: Tensor) -> Tensor:
         if tokens.ndim == 1:
+            self.until_first_token.close()
             tokens.cpu()  # Waits for the device.
             self._arrivals.append(time.perf_counter() - self._start)
         return tokens
@@ -53,12 +57,21 @@ def twin(model: Any) -> Any:
     return copied
 
 
-def through_generate(model: Any) -> Runner:
+@contextmanager
+def clock_for(model: Any, widens: bool) -> Iterator[Clock]:
+    """`widens` gives a baseline our quick prefill, which spares minutes and touches no later token."""
+    clock = Clock()
+    with clock.until_first_token:
+        if widens:
+            clock.until_first_token.enter_context(widening(model))
+        yield clock
+
+
+def through_generate(model: Any, widens: bool = False) -> Runner:
     def run(inputs: Mapping[str, Any], max_new_tokens: int, **options: Any) -> Timing:
-        clock = Clock()
-        model.generate(
-            **inputs, max_new_tokens=max_new_tokens, streamer=clock, **{"do_sample": False} | options
-        )
+        options = {"do_sample": False, "max_new_tokens": max_new_tokens} | options
+        with clock_for(model, widens) as clock:
+            model.generate(**inputs, streamer=clock, **options)
         return clock.timing()
 
     return run
@@ -73,12 +86,12 @@ def runners(model: Any, config: CRGConfig, processor: Any = None) -> dict[str, R
     stock = twin(model)
 
     def by_reference(inputs: Mapping[str, Any], max_new_tokens: int) -> Timing:
-        clock = Clock()
-        reference.generate(stock, inputs, config, max_new_tokens, processor=processor, on_token=clock.put)
+        with clock_for(stock, widens=True) as clock:
+            reference.generate(stock, inputs, config, max_new_tokens, processor=processor, on_token=clock.put)
         return clock.timing()
 
     return {
-        "stock": through_generate(stock),
+        "stock": through_generate(stock, widens=True),
         **({"reference": by_reference} if reference.supports(config) else {}),
         "ungated": gated_runner(model, config.with_method("none"), processor),
         "gated": gated_runner(model, config, processor),
