@@ -4,8 +4,6 @@ Times are milliseconds per token after the first, so "llama.cpp / paper" is abov
 Each round has another photo. Both sides have the same threads and start from the same input embeddings.
 """
 
-import copy
-
 import pytest
 import torch
 from transformers import AutoProcessor
@@ -26,17 +24,12 @@ pytestmark = pytest.mark.skipif(workload.DEVICE.type != "cpu", reason="llama.cpp
 def gated_runners(plain, weights):
     """Each method on `plain`, or on a model whose decoder layers bitsandbytes has quantised."""
     processor = AutoProcessor.from_pretrained(plain.name_or_path)
-    if weights == "bf16":
-        return {name: timing.gated_runner(plain, config, processor) for name, config in CONFIGS.items()}
-    quantised = Checkpoint(plain.name_or_path, "cpu", "bfloat16", quantize=weights).load_model()
-    quantised.model.vision_model.forward = plain.model.vision_model.forward  # It remembers the photos.
-    quantised.generation_config.eos_token_id = None
-    runners = {}
-    for name, config in CONFIGS.items():
-        # Twins will not do: a bitsandbytes layer takes state out of its weight in the first forward.
-        model = copy.deepcopy(quantised).requires_grad_(False)
-        runners[name] = timing.through_generate(crg.enable(model, processor, config).model)
-    return runners
+    model = plain
+    if weights != "bf16":
+        model = Checkpoint(plain.name_or_path, "cpu", "bfloat16", quantize=weights).load_model()
+        model.model.vision_model.forward = plain.model.vision_model.forward  # It remembers the photos.
+        model.generation_config.eos_token_id = None
+    return {name: timing.gated_runner(model, config, processor) for name, config in CONFIGS.items()}
 
 
 def input_embeddings(model, inputs):

@@ -117,9 +117,8 @@ class _Answer:
             disable(chat.model)
         streamer = TextStreamer(chat.processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
         streamer.on_finalized_text = add
-        with (
-            nullcontext() if self.config else widening(chat.model)
-        ):  # So that all share one prefill's rounding.
+        # Stock gets the quick prefill too, and so the same rounding.
+        with nullcontext() if self.config else widening(chat.model):
             output = chat.model.generate(**GREEDY | arguments, streamer=streamer)
         self.is_complete = True
         return output

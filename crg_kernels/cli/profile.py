@@ -79,7 +79,7 @@ def _blocks(report: dict[str, Any], method_title: str) -> Iterator[Grid | str]:
         rows.append([names[name], *speed, f"{timing['first_token_ms']:,.0f}", peak])
     yield Grid(["Decoding", "ms/token", "vs stock", "First token, ms", "Peak MB"], rows)
     if report["prefill_in_fp32"]:
-        yield f"This CPU is slow at {report['dtype']}, so every first token, stock's too, was computed in fp32."
+        yield f"This CPU is slow at {report['dtype']}, so all first tokens, stock's too, ran in fp32."
     rows = [[name, f"{time:.2f}", f"{time / sum(phases.values()):.0%}"] for name, time in phases.items()]
     yield Grid([f"Phase of a token under {method}", "ms", "Share"], rows)
     yield f"{method} costs {per_token['gated'] / per_token['ungated']:.2f}x our ungated step."
