@@ -8,12 +8,14 @@
 #include "linear.h"
 #include "quantised.h"
 #include "rowwise.h"
+#include "tower.h"
 
 namespace crg::CRG_INSTRUCTION_SET {
 
 const Kernel table[] = {
     {"attention", attention, attention_scratch},
     {"attention_backward", attention_backward, attention_scratch},
+    {"full_attention", full_attention, full_attention_scratch},
     {"store_entries", store_entries, nullptr},
     {"linear", linear<PlainWeight>, ForwardCall<PlainWeight>::scratch_floats},
     {"linear_backward", linear_backward<PlainWeight>, BackwardCall<PlainWeight>::scratch_floats},

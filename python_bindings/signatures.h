@@ -104,6 +104,7 @@ inline const std::map<std::string, Signature>& signatures() {
       {"attention", attention({{"out", "BRHD", any, true}, {"routes", "BRH2D", f32, true}, {"stats", "BRH2", f32, true}})},
       {"attention_backward", attention({{"grad", "BRHD"}, {"routes", "BRH2D", f32}, {"stats", "BRH2", f32},
                                         {"effects", "BRH2", f32}, {"dq", "BRHD"}, {"dk", "BRKD"}, {"dv", "BRKD"}})},
+      {"full_attention", {{{"q", "AHQD"}, {"k", "AHID"}, {"v", "AHID"}, {"out", "AHQD"}}, 1}},
       {"store_entries", {{{"k", "NKD"}, {"v", "NKD"}, {"keys", "AKTD"}, {"values", "AKTD"},
                           {"seats", "N", Accepts::i32}, {"positions", "N", Accepts::i32}}}},
       {"linear", linear(plain)},

@@ -115,6 +115,10 @@ class Kernels(ExpertKernels, RecurrentKernels):
         dk.copy_((ds[..., -1:] * rows.grouped(a.q)).sum(3))
         dv.copy_(((p * gate)[..., -1:] * g).sum(3))
 
+    def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor) -> None:
+        """Plain attention of all queries to all keys, as in a vision tower. All are [B, H, tokens, D]."""
+        out.copy_(F.scaled_dot_product_attention(q, k, v, scale=scale))
+
     def store_entries(
         self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, seats: Tensor, positions: Tensor
     ) -> None:

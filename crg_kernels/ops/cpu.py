@@ -73,6 +73,9 @@ class CpuKernels(Kernels):
     ) -> None:
         self._launch_attention("attention_backward", a, (sequences, grad, routes, stats, effects, dq, dk, dv))
 
+    def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor) -> None:
+        self._launch("full_attention", (q, k, v, out), scale)
+
     def store_entries(
         self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, seats: Tensor, positions: Tensor
     ) -> None:

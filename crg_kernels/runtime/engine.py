@@ -12,8 +12,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from crg_kernels import ops
 from crg_kernels.errors import CRGWarning, UnsupportedError
-from crg_kernels.models import quantised
 from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.arithmetic import prefilling
 from crg_kernels.runtime import routing, selfcheck
 from crg_kernels.runtime.fused import FusedDecoder, NotFusable, Pool, Stack
 from crg_kernels.runtime.fused.provenance import is_stock
@@ -76,7 +76,7 @@ class Engine:
         kernels = ops.kernels(backend, stack.device, stack.dtype)
         if kernels not in self._faults:
             self._pools[kernels] = pool = Pool(stack, kernels)
-            with quantised.dequantising(anatomy.model):
+            with prefilling(anatomy.model):
                 may_transform = selfcheck.may_transform(anatomy)
                 self.fused_transform = self._find_transform(anatomy, backend) if may_transform else None
                 self._faults[kernels] = selfcheck.fused_fault(anatomy, pool, self.fused_transform)

@@ -104,6 +104,16 @@ def check_quantised_linear(target, dtype, case):
     make.assert_margins_untouched()
 
 
+def check_full_attention(target, dtype, case):
+    make = Tensors(target.device, dtype, case.seed, case.strided)
+    size = min(case.width, 72)
+    q, out = make.normal(2, case.groups, 23 * case.rows, size), make.nan(2, case.groups, 23 * case.rows, size)
+    k, v = (make.normal(2, case.groups, 67 * case.rows - 66 + case.groups, size) for _ in range(2))
+    target.kernels.full_attention(q, k, v, 0.3, out)
+    compare("full_attention", out, lambda q, k, v: (0.3 * (q @ k.mT)).softmax(-1) @ v, q, k, v)
+    make.assert_margins_untouched()
+
+
 def check_store_entries(target, dtype, case):
     make, weights = case.makers(target, dtype)
     new = [make.normal(case.rows, case.groups, case.width) for _ in range(2)]
@@ -251,6 +261,7 @@ def check_geglu(target, dtype, case):
 ROW_CHECKS = [
     check_linear,
     check_quantised_linear,
+    check_full_attention,
     check_store_entries,
     check_rms_norm,
     check_rope,

@@ -59,7 +59,9 @@ def test_gemma4_with_gates_below_between_and_above_its_shared_keys(variant, laye
     for index, layer in enumerate(model.get_decoder().layers):
         layer.layer_scalar.fill_(0.7 + 0.2 * index)
     got = checks.gated(model, inputs, 5, {"decoder": "fused", "layers": layers})
-    checks.assert_same(got, checks.reference(model, inputs, 5, {"layers": layers}))
+    # In fp32 the reference's own rounding takes up most of the tolerance on this model.
+    expected = checks.reference(model.double(), tiny.cast(inputs, torch.float64), 5, {"layers": layers})
+    checks.assert_same(got, expected)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "lfm2_vl"])

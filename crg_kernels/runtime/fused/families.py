@@ -72,7 +72,7 @@ def _gemma4(graph: Graph, layer: Any, hidden: Value) -> Value:
     hidden = _after_gemma_attention(graph, layer, hidden, heads)
     if layer.hidden_size_per_layer_input:
         gate = graph.linear(layer.per_layer_input_gate, hidden)
-        gated = graph.gated_activation(layer.act_fn, gate, graph.input(gate.width))
+        gated = graph.gated_activation(layer.act_fn, gate, graph.layer_inputs[layer.self_attn.layer_idx])
         projected = graph.linear(layer.per_layer_projection, gated)
         hidden = graph.norm(layer.post_per_layer_input_norm, projected, residual=hidden)
     return graph.scale(hidden, float(layer.layer_scalar))
@@ -106,8 +106,16 @@ def _with_gemma4_experts(graph: Graph, layer: Any, hidden: Value, fed_forward: V
 def _gemma4_inputs(decoder: Any, ids: Tensor | None, embeddings: Tensor) -> Tensor:
     if not decoder.hidden_size_per_layer_input:
         return embeddings
-    by_layer = decoder.project_per_layer_inputs(embeddings, decoder.get_per_layer_inputs(ids, embeddings))
-    return torch.cat([embeddings, by_layer.flatten(2)], -1)
+    return torch.cat([embeddings, decoder.get_per_layer_inputs(ids, embeddings).flatten(2)], -1)
+
+
+def _gemma4_layer_inputs(graph: Graph, decoder: Any, embedding: Value) -> list[Value]:
+    if not decoder.hidden_size_per_layer_input:
+        return []
+    projected = graph.linear(decoder.per_layer_model_projection, embedding)
+    projected = graph.scale(projected, decoder.per_layer_model_projection_scale)
+    mixed = graph.norm(decoder.per_layer_projection_norm, projected, residual=graph.input(projected.width))
+    return graph.split(graph.scale(mixed, decoder.per_layer_input_scale), decoder.config.num_hidden_layers)
 
 
 def _lfm2(graph: Graph, layer: Any, hidden: Value) -> Value:
@@ -166,6 +174,8 @@ class Family(NamedTuple):
     norm_offset: float = 0.0  # What its norms add to their weights.
     # The graph's inputs side by side, from the decoder, the ids [B, 1] if known, and their embeddings.
     inputs: Callable[[Any, Tensor | None, Tensor], Tensor] = lambda decoder, ids, embeddings: embeddings
+    # What each layer takes besides the hidden state, from the decoder and the embedding.
+    layer_inputs: Callable[[Graph, Any, Value], list[Value]] = lambda graph, decoder, embedding: []
 
 
 # By the class of the decoder.
@@ -174,7 +184,7 @@ FAMILIES = {
     "GemmaModel": Family(_llama, norm_offset=1.0),
     "Gemma2Model": Family(_gemma2, norm_offset=1.0),
     "Gemma3TextModel": Family(_gemma3, norm_offset=1.0),
-    "Gemma4TextModel": Family(_gemma4, inputs=_gemma4_inputs),
+    "Gemma4TextModel": Family(_gemma4, inputs=_gemma4_inputs, layer_inputs=_gemma4_layer_inputs),
     "Lfm2Model": Family(_lfm2),
     **dict.fromkeys(QWEN3_5_DECODERS, Family(_qwen3_5, norm_offset=1.0)),
 }

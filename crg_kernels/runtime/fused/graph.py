@@ -33,7 +33,8 @@ class Graph:
 
     def __init__(self, hidden_size: int, norm_offset: float, windows: list[int]) -> None:
         self._norm_offset, self._windows = norm_offset, windows
-        self.inputs = [Value(hidden_size)]  # The embedding, and then any that a layer has of its own.
+        self.inputs = [Value(hidden_size)]  # The embedding, and then any other that a token has.
+        self.layer_inputs: list[Value] = []
         self.stages: list[list[Op]] = []  # The operations of each layer, and then those of the head.
         self.attention_of: dict[int, RouteAttention] = {}  # By layer.
         self.recurrent_ops: list[RecurrentOp] = []

@@ -100,10 +100,11 @@ class Stack:
         windows = [getattr(layer, "sliding_window", 0) for layer in DynamicCache(config=config).layers]
         graph = Graph(config.hidden_size, self._family.norm_offset, windows)
         hidden = graph.inputs[0]
-        for layer in anatomy.layers[: config.num_hidden_layers]:
-            graph.start_stage()
-            hidden = self._family.layer(graph, layer, hidden)
         graph.start_stage()
+        graph.layer_inputs = self._family.layer_inputs(graph, self._decoder, hidden)
+        for layer in anatomy.layers[: config.num_hidden_layers]:
+            hidden = self._family.layer(graph, layer, hidden)
+            graph.start_stage()
         graph.linear(anatomy.head, graph.norm(anatomy.norm, hidden))
         return graph
 
