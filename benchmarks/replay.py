@@ -14,6 +14,7 @@ import torch
 
 import crg_kernels as crg
 from crg_kernels.decoding.rule import Rule
+from crg_kernels.ops.indices import sent
 
 RECORDING = Path(__file__).with_name("margins.json")
 CONFIGS = {"contrast": crg.CRGConfig(), "paper": crg.CRGConfig(preset="paper")}
@@ -56,6 +57,7 @@ def replaying(answer, device, method="paper"):
     """Within it, the method does all its work, but proposes, acts and emits as in the recorded answer."""
     steps = recorded(answer, method)
     likeliest = torch.tensor([step.likeliest for step in steps], device=device)
+    emitted = torch.tensor([[step.emitted] for step in steps], device=device)
     proposed = -torch.tensor([[0, *step.gaps] for step in steps], device=device)
     own_acts = type(CONFIGS[method].method).acts
 
@@ -65,14 +67,11 @@ def replaying(answer, device, method="paper"):
             self.is_greedy = False
 
         def unwarped(self, contexts, logits, final):
+            indices = sent([len(context.answer) for context in contexts], logits.device)
             scores = torch.full_like(logits, -100)
-            for row, context in zip(scores, contexts, strict=True):
-                index = len(context.answer)
-                if final:
-                    row[steps[index].emitted].zero_()
-                else:
-                    row[likeliest[index]] = proposed[index]
-            return scores
+            if final:
+                return scores.scatter_(1, emitted[indices], 0)
+            return scores.scatter_(1, likeliest[indices], proposed[indices])
 
     def acts(self, position):
         own_acts(self, position)  # For the time that it takes.

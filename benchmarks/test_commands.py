@@ -31,7 +31,12 @@ def folder(photos, tmp_path):
         photo.save(tmp_path / f"{index}.png")
     for count in (100, 100_000):
         questions = [
-            {"question_id": i, "image": f"{i // 6}.jpg", "text": "Is there a cat?", "label": "yes" if i % 2 else "no"}
+            {
+                "question_id": i,
+                "image": f"{i // 6}.jpg",
+                "text": "Is there a cat?",
+                "label": "yes" if i % 2 else "no",
+            }
             for i in range(count)
         ]
         answers = [{"question_id": i, "text": "Yes" if i % 3 else "No"} for i in range(count)]
@@ -44,7 +49,9 @@ def folder(photos, tmp_path):
 def test_a_command(compare, folder, name):
     def one_round(_):
         start = time.perf_counter()
-        done = subprocess.run([sys.executable, "-m", "crg_kernels", *COMMANDS[name]], cwd=folder, capture_output=True)
+        done = subprocess.run(
+            [sys.executable, "-m", "crg_kernels", *COMMANDS[name]], cwd=folder, capture_output=True
+        )
         assert done.returncode == 0, done.stderr
         return {"seconds": time.perf_counter() - start}
 

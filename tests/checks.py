@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import crg_kernels as crg
-from tests import checkpoint
+from tests import checkpoint, tiny
 
 
 class BothRoutes(crg.RouteGating):
@@ -96,6 +96,15 @@ def assert_close_on_the_same_tokens(model, inputs, tolerance, settings=None):
     assert relative_error(got.routes.visual, expected.visual) < tolerance
     assert relative_error(got.routes.text, expected.text) < tolerance
     assert got.routes.acted.any()
+
+
+def assert_exact_effects_survive_16_bits(model, inputs, backend):
+    """Beside the same weights in fp32. What remains is the rounding of the prefill."""
+    got = crg.exact_effects(model, config=crg.CRGConfig(backend=backend, decoder="fused"), **inputs)
+    wide = tiny.cast(inputs, torch.float32)
+    expected = crg.exact_effects(model.float(), config=crg.CRGConfig(backend="torch"), **wide)
+    assert torch.equal(got.token, expected.token)
+    assert relative_error(got.visual, expected.visual) < 0.05
 
 
 def cache_of(output):

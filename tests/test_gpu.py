@@ -1,11 +1,14 @@
 """Whole models on CUDA. Like tests/ops/test_gpu.py, this needs no package beyond the runtime's and pytest."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
 
 import crg_kernels as crg
+from benchmarks import random_decoders
+from crg_kernels.models import quantised
 from tests import checks, tiny
 
 pytestmark = pytest.mark.gpu
@@ -24,7 +27,6 @@ def exact_convolutions():
         yield
 
 
-@pytest.mark.parametrize("rows", [tiny.ONE, tiny.PADDED], ids=len)
 @pytest.mark.parametrize(
     ("name", "decoder"),
     [
@@ -32,15 +34,72 @@ def exact_convolutions():
         ("llava", "general"),
         ("qwen3_vl", "fused"),
         ("gemma4", "fused"),
+        ("paligemma2", "fused"),
         ("lfm2_vl", "general"),
         ("lfm2_vl", "fused"),
         ("qwen3_5_moe", "fused"),
     ],
 )
-def test_equals_the_reference(name, decoder, rows):
-    model, inputs = placed(name, rows)
-    got = checks.gated(model, inputs, 24, TRITON | {"decoder": decoder})
-    checks.assert_same(got, checks.reference(model, inputs, 24))
+def test_equals_the_reference(name, decoder, monkeypatch):
+    for method, rows in product(("default", "paper"), (tiny.ONE, tiny.PADDED)):  # They share their kernels.
+        monkeypatch.setattr(checks, "CONFIG", checks.METHODS[method])
+        model, inputs = placed(name, rows)
+        got = checks.gated(model, inputs, 24, TRITON | {"decoder": decoder})
+        checks.assert_same(got, checks.reference(model, inputs, 24))
+
+
+def test_every_method_and_the_torch_backend(monkeypatch):
+    model, inputs = placed("llava")
+    for config, backend in product(checks.METHODS.values(), ("triton", "torch")):
+        monkeypatch.setattr(checks, "CONFIG", config)
+        checks.assert_same(
+            checks.gated(model, inputs, 12, {"backend": backend}), checks.reference(model, inputs, 12)
+        )
+
+
+def test_sampling_and_guesses_change_no_token(monkeypatch):
+    model, inputs = placed("llava", tiny.ONE)
+    for method in ("default", "paper"):
+        monkeypatch.setattr(checks, "CONFIG", checks.METHODS[method])
+        counts, answers = crg.NgramCounts(), []
+        for lookahead in (0, "auto", "auto"):
+            torch.manual_seed(0)
+            options = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "ngram_counts": counts}
+            answers.append(
+                checks.gated(model, inputs, 40, {"lookahead": lookahead}, **options).sequences.tolist()
+            )
+        assert answers[0] == answers[1] == answers[2]
+
+
+@pytest.mark.parametrize("kind", ["lora", "nf4", "int8"])
+def test_weights_as_people_load_them(kind):
+    pytest.importorskip("peft" if kind == "lora" else "bitsandbytes")
+    shape = {"hidden_size": 256, "intermediate_size": 192, "head_dim": 128, "initializer_range": 0.05}
+    for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 0.1)):
+        model = tiny.model(**shape, num_attention_heads=4).to("cuda", dtype)
+        if kind == "lora":
+            for name, weight in random_decoders.with_lora(model).named_parameters():
+                if "lora_B" in name:
+                    weight.normal_(std=0.05)
+        else:
+            random_decoders.quantised(model, kind)
+        inputs = tiny.cast(tiny.inputs(rows=tiny.PADDED), "cuda", dtype)
+        with quantised.dequantising(model):  # For the reference.
+            checks.assert_close_on_the_same_tokens(model, inputs, tolerance, TRITON | {"decoder": "fused"})
+
+
+def test_flash_attention():
+    pytest.importorskip("flash_attn")
+    model = tiny.model(attention="flash_attention_2").to("cuda", torch.bfloat16)
+    inputs = tiny.cast(tiny.inputs(rows=tiny.PADDED), "cuda", torch.bfloat16)
+    got = checks.gated(model, inputs, 1, TRITON | {"decoder": "fused"})
+    model.set_attn_implementation("sdpa")
+    assert checks.relative_error(got.routes.visual, checks.gated(model, inputs, 1).routes.visual) < 0.1
+
+
+@pytest.mark.parametrize("name", ["llava", "qwen3_5_moe"])
+def test_exact_effects_of_a_16_bit_model(name):
+    checks.assert_exact_effects_survive_16_bits(*placed(name, dtype=torch.bfloat16), "triton")
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float16, 0.015)])

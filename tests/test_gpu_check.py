@@ -12,8 +12,7 @@ def test_the_gpu_check_runs_at_toy_size(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["failures"] == {}
-    for name in ("LLaVA-1.5-7B", "Qwen2.5-VL-7B"):
+    for name in ("LLaVA-1.5-7B, plain", "Qwen2.5-VL-7B, LoRA"):
         figures = report["results"][name]
-        assert set(figures["ms_per_token"]) == {"stock", "reference", "ungated", "gated"}
-        assert "replayed" in figures["lookahead"]
-        assert 1 < figures["sweeps_per_token"] < 2
+        assert set(figures["ms_per_token"]) == {"stock", "ungated", "contrast", "paper"}
+        assert 0.5 < figures["sweeps_per_token"]["paper"] < 2

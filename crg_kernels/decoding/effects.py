@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from crg_kernels import meter
+from crg_kernels.ops.indices import sent
 from crg_kernels.runtime.interface import Decoder
 
 _LOSS_SCALE = 64.0  # Keeps an fp16 backward pass clear of both underflow and overflow.
@@ -32,7 +33,7 @@ def measure(decoder: Decoder, logits: Tensor, objectives: Sequence[tuple[int, ..
     """For the decoder's pending rows. An objective is as `Method.objective_tokens` gives it."""
     meter.count(upper_sweeps=1)
     with meter.phase("gradient"):
-        tokens = torch.tensor([objective[0] for objective in objectives], device=logits.device)
+        tokens = sent([objective[0] for objective in objectives], logits.device)
         gradient, factor = token_gradient(logits, tokens)
         for row, objective in enumerate(objectives):
             if len(objective) == 2:  # In a difference of log-probabilities, the softmax cancels.

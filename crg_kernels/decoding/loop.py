@@ -24,6 +24,7 @@ from crg_kernels.decoding.rule import Context
 from crg_kernels.decoding.sequence import Draft, Sequence, Step, StepRoutes
 from crg_kernels.errors import InputError, non_finite
 from crg_kernels.models.prompt import Prompt
+from crg_kernels.ops.indices import row_index
 from crg_kernels.runtime.engine import open_decoder
 from crg_kernels.runtime.interface import Decoder, Probe
 
@@ -119,7 +120,7 @@ class Loop:
         if not contexts:
             return
         rules = [sequence.call.rule for sequence, _ in contexts.values()]
-        needed_logits = logits if list(contexts) == list(range(len(logits))) else logits[list(contexts)]
+        needed_logits = logits[row_index(list(contexts), logits.device)]
         proposed = propose(rules, [context for _, context in contexts.values()], needed_logits)
         proposals = dict(zip(contexts, proposed, strict=True))
         rows = {probes[row]._replace(is_seen=True): row for row in contexts}
@@ -209,14 +210,15 @@ class Loop:
             gates = self._pending[0].logits.new_ones((len(self._pending), *plan.gates_shape))
             if acting:
                 effects = torch.zeros_like(gates) if measured is None else measured.effects
-                effects = effects[acting, plan.gated]
+                rows = row_index(acting, gates.device)
+                effects = effects[rows, plan.gated]
                 chosen = self._method.gates_at([self._pending[row] for row in acting], effects)
                 if getattr(chosen, "shape", None) != effects.shape:
                     raise InputError(
                         f"The gates of {self._method} must be a tensor of (g_vis, g_txt) with the shape of "
                         f"the effects, {list(effects.shape)}, not {getattr(chosen, 'shape', chosen)}."
                     )
-                gates[acting, plan.gated] = chosen.to(gates)
+                gates[rows, plan.gated] = chosen.to(gates)
             return gates
 
     def _gated_forward(
@@ -229,11 +231,12 @@ class Loop:
         carried = [probe for x in running for probe in self._lookahead.carried(x, len(running))]
         carried += self._guesses(carried, is_check=True)
         meter.count(whole_sweeps=bool(carried), upper_sweeps=not carried)
+        rows = row_index(acting, gates.device)
         with meter.phase("gated forward"):
-            logits = self.decoder.sweep(carried, acting, gates[acting])
+            logits = self.decoder.sweep(carried, acting, gates[rows])
         gated_logits = logits[len(carried) :]
         if measured is not None:  # A method may well make finite gates of effects that are not.
-            is_broken = ~measured.direction[acting].flatten(1).isfinite().all(1, keepdim=True)
+            is_broken = ~measured.direction[rows].flatten(1).isfinite().all(1, keepdim=True)
             gated_logits.masked_fill_(is_broken, torch.nan)
         for row, draft_logits in zip(acting, gated_logits, strict=True):
             self._pending[row].gated_logits = draft_logits

@@ -47,7 +47,13 @@ def exact_effects(
     batch = len(prompt.kinds)
     at_once = max(ROWS // batch, 1)  # Routes that are switched off in one sweep, each for the whole batch.
     spec = DecoderSpec(
-        layers, config.backend, config.decoder, seats=batch, probes=batch, pending=at_once * batch
+        layers,
+        config.backend,
+        config.decoder,
+        seats=batch,
+        probes=batch,
+        pending=at_once * batch,
+        in_fp32=True,
     )
     with open_decoder(anatomy, spec) as decoder:
         logits = probe_prompt(decoder, prompt)

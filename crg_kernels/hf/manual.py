@@ -16,7 +16,7 @@ from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.arithmetic import widening
 from crg_kernels.models.history import History, remember, with_history
 from crg_kernels.models.prompt import require_left_padding, visual_keys
-from crg_kernels.ops.contract import wide_dtype
+from crg_kernels.ops.precision import wide_dtype
 from crg_kernels.runtime import routing
 
 

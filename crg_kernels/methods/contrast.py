@@ -10,6 +10,7 @@ from torch import Tensor
 from crg_kernels.methods.base import PLAUSIBLE, Method, Position, plausible
 from crg_kernels.methods.settings import Strength
 from crg_kernels.models.vocabulary import Vocabulary, is_new_content_word
+from crg_kernels.ops.indices import sent
 
 _HORIZON = 128  # Later on, few new words are grounded, and demoting them drives the model into loops.
 
@@ -65,7 +66,8 @@ class RouteContrast(Method):
         loss = self.contrast * (self.evidence - evidence).clamp(min=0) * opens_content
         # A token that repeats a pair gains nothing on the likeliest, or the model would escape into a loop.
         if repeats := _earlier_followers(position):
-            loss[repeats] = loss[repeats].maximum(loss[position.likeliest])
+            followers = sent(repeats, loss.device)
+            loss[followers] = loss[followers].maximum(loss[position.likeliest])
         # The plausible tokens share out their old total probability, and all others keep theirs.
         is_plausible = plausible(logits)
         kept = logits.masked_fill(~is_plausible, -torch.inf)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from crg_kernels.errors import InputError
 from crg_kernels.ops.backends import Backend, kernels
-from crg_kernels.ops.contract import Attention, wide_dtype
+from crg_kernels.ops.contract import Attention
 from crg_kernels.ops.library import empty_per_route, gradients, packed
+from crg_kernels.ops.precision import wide_dtype
 
 
 class Split(NamedTuple):

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from crg_kernels.ops.experts import ExpertKernels
-from crg_kernels.ops.graphs import CudaGraph
-from crg_kernels.ops.precision import upcast
-from crg_kernels.ops.precision import wide_dtype as wide_dtype
+from crg_kernels.ops.graphs import CudaGraph, GraphMemory
+from crg_kernels.ops.precision import upcast, wide_product
 from crg_kernels.ops.recurrent import RecurrentKernels
 from crg_kernels.ops.weights import Weight
 
@@ -42,7 +41,7 @@ class Kernels(ExpertKernels, RecurrentKernels):
     """One backend's kernels. Each writes into tensors that the caller owns and accumulates in fp32.
 
     Tensors may have any strides, except that the last dimension is contiguous. Activations have
-    the weights' dtype or `activation_dtype` of it, but a linear layer takes any.
+    the weights' dtype or fp32, and a linear layer takes any.
     No kernel reads a value back to the host.
     """
 
@@ -53,7 +52,7 @@ class Kernels(ExpertKernels, RecurrentKernels):
         return weights
 
     def capture(
-        self, region: Callable[["Kernels"], None], device: torch.device, shares_memory_with: object = None
+        self, region: Callable[["Kernels"], None], device: torch.device, memory: GraphMemory | None = None
     ) -> Callable[[], None]:
         """Turn a region into one call that replays it on the same tensors.
 
@@ -61,7 +60,7 @@ class Kernels(ExpertKernels, RecurrentKernels):
         must give what running it once does. Captures that share memory must never run at the same time.
         """
         run = partial(region, self)
-        return CudaGraph(run, device, shares_memory_with) if device.type == "cuda" else run
+        return CudaGraph(run, device, memory) if device.type == "cuda" else run
 
     def attention(
         self,
@@ -144,10 +143,8 @@ class Kernels(ExpertKernels, RecurrentKernels):
     ) -> None:
         """out [N, O] = x [N, I] @ weight [O, I].T + bias [O] + residual [N, O]."""
         weight = weight if isinstance(weight, Tensor) else weight.dense()
-        bias = None if bias is None else bias.to(weight.dtype)
-        if x.dtype != weight.dtype:  # PEFT keeps its adapters in fp32.
-            product = F.linear(x.to(weight.dtype), weight, bias)
-            out.copy_(product if residual is None else product + residual)
+        if not x.dtype == weight.dtype == out.dtype:  # Logits are fp32, and so are PEFT's adapters.
+            out.copy_(sum((term for term in (bias, residual) if term is not None), wide_product(x, weight)))
             return
         addend = bias if residual is None else residual
         if addend is None:
@@ -160,7 +157,7 @@ class Kernels(ExpertKernels, RecurrentKernels):
     def linear_backward(self, grad: Tensor, weight: Weight, out: Tensor, accumulate: bool = False) -> None:
         """out [N, I] (+)= grad [N, O] @ weight [O, I]."""
         weight = weight if isinstance(weight, Tensor) else weight.dense()
-        if grad.dtype != weight.dtype:
+        if not grad.dtype == weight.dtype == out.dtype:
             product = grad.to(weight.dtype) @ weight
             out.copy_(product + out if accumulate else product)
         elif accumulate:

@@ -10,6 +10,7 @@ from torch.utils.dlpack import to_dlpack
 import crg_kernels._C as _C
 from crg_kernels.errors import BackendError
 from crg_kernels.ops.contract import Attention, Kernels
+from crg_kernels.ops.graphs import GraphMemory
 from crg_kernels.ops.recurrent import Convolution, DeltaNet
 from crg_kernels.ops.weights import FourBitWeight, Int8Weight, RepackedWeight, Weight
 
@@ -32,7 +33,7 @@ class CpuKernels(Kernels):
         return torch.float32
 
     def capture(
-        self, region: Callable[[Kernels], None], device: torch.device, shares_memory_with: object = None
+        self, region: Callable[[Kernels], None], device: torch.device, memory: GraphMemory | None = None
     ) -> Callable[[], None]:
         program = _C.Program(self.instruction_set)
         region(cast(Kernels, _Recorder(CpuKernels(self.instruction_set, program))))

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from crg_kernels import meter
 from crg_kernels.ops.backends import kernels
-from crg_kernels.ops.contract import Attention, wide_dtype
+from crg_kernels.ops.contract import Attention
+from crg_kernels.ops.precision import wide_dtype
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor keys, Tensor values, Tensor kinds, Tensor span, Tensor gates, "

@@ -24,6 +24,7 @@ class DecoderSpec(NamedTuple):
     decoder: str = "auto"
     effects: bool = True  # Without, nothing is saved for a backward pass.
     gated_forward: bool = True
+    in_fp32: bool = False  # Whether the fused decoder's activations must be, even where that is slower.
     seats: int = 1
     steps: int = 1  # The most tokens that a sequence is expected to grow by.
     probes: int = 1  # The most in one sweep.

@@ -84,6 +84,7 @@ def test_it_builds_no_graph_and_saves_no_tape(decoder):
         got = model.generate(**inputs, max_new_tokens=40, return_dict_in_generate=True)
     assert (got.proposals != got.sequences[:, -40:]).any()
     for pool in engine_of(model)._pools.values():
-        (workspace,) = pool._idle
+        (lane,) = pool.idle
+        workspace = list(lane.workspaces.values())[-1]
         ((_, saved),) = workspace.saving.pairs
         assert saved.shape[1] == tiny.WIDTH  # The input of the first gated layer.

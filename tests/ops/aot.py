@@ -17,10 +17,23 @@ from triton.backends.compiler import GPUTarget
 from crg_kernels.ops.contract import Attention
 from crg_kernels.ops.recurrent import Convolution, DeltaNet
 from crg_kernels.ops.triton import TritonKernels
+from crg_kernels.ops.triton.launcher import Card
 from tests.ops.harness import Tensors
 from tests.ops.row_cases import quantised_weights
 
-MULTIPROCESSORS = {80: 108, 89: 128, 90: 132}  # A100, RTX 4090, H100
+# T4, A100, RTX 3090, RTX 4090, H100, B200 and RTX 5090.
+CARDS = {
+    capability: Card(processors, 1024 * shared, capability)
+    for capability, processors, shared in [
+        (75, 40, 64),
+        (80, 108, 164),
+        (86, 82, 100),
+        (89, 128, 100),
+        (90, 132, 228),
+        (100, 148, 228),
+        (120, 170, 100),
+    ]
+}
 
 
 class AbsentDriver:
@@ -47,8 +60,8 @@ class Compiler(TritonKernels):
         self.capability = capability
         self.compiled = {}
 
-    def processors(self, device):
-        return MULTIPROCESSORS[self.capability]
+    def card(self, device):
+        return CARDS[self.capability]
 
     def launch(self, kernel, grid, device, *args, **meta):
         compiled = kernel.warmup(*args, grid=grid, **meta)

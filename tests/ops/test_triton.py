@@ -23,7 +23,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize("processors", [0, 3, 10], ids=["1-split", "6-splits", "20-splits"])
 def test_any_number_of_splits(triton_target, processors, monkeypatch):
-    monkeypatch.setattr(triton_target.kernels, "processors", lambda device: processors)
+    card = triton_target.kernels.card(triton_target.device)._replace(processors=processors)
+    monkeypatch.setattr(triton_target.kernels, "card", lambda device: card)
     case = AttentionCase(group=2, length=300, kinds="runs", window=270)
     cases.check_attention(triton_target, torch.float16, case)
 

@@ -1,6 +1,5 @@
 """Tile sizes and launches. Nothing here depends on a tensor's contents, so every call can be captured."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from crg_kernels.errors import BackendError
 from crg_kernels.ops.contract import Attention
 from crg_kernels.ops.triton import backward, forward, quantised, rowwise
 from crg_kernels.ops.triton.expert_launches import ExpertLaunches
-from crg_kernels.ops.triton.launcher import ALL_REGISTERS, optional_view, view
+from crg_kernels.ops.triton.launcher import ALL_REGISTERS, Card, optional_view, view
 from crg_kernels.ops.triton.recurrent_launches import RecurrentLaunches
 from crg_kernels.ops.weights import FourBitWeight, Int8Weight, Weight
 
@@ -29,7 +28,7 @@ class _Tile(NamedTuple):
 
 
 # By head size: tiles that compile without spills and fit the shared memory of sm_80, sm_89 and sm_90.
-# fp32 products do not use the tensor cores, and keep their operands in registers.
+# Without the tensor cores, a product keeps its operands in registers.
 _TILES_16 = {
     64: [_Tile(16, 64, 4, 3), _Tile(32, 64, 4, 3)],
     128: [_Tile(16, 64, 4, 3), _Tile(32, 64, 8, 3)],
@@ -63,10 +62,6 @@ class TritonKernels(ExpertLaunches, RecurrentLaunches):
     """Triton kernels for all but the plain matmuls, which stay with cuBLAS."""
 
     name = "triton"
-
-    def processors(self, device: torch.device) -> int:
-        """How many multiprocessors the attention kernels should fill."""
-        return _multiprocessors(device) if device.type == "cuda" else 2
 
     def attention(
         self,
@@ -230,11 +225,13 @@ class TritonKernels(ExpertLaunches, RecurrentLaunches):
             raise BackendError(
                 f"The Triton kernels take heads of up to {_MAX_HEAD_SIZE}, not {size}. Use backend='torch'."
             )
-        group = heads // kv_heads
-        tile = _tile(rows * group, size, a.keys.dtype)
+        group, card = heads // kv_heads, self.card(a.q.device)
+        tile = _tile(rows * group, size, a.q.dtype, card)
         tiles = batch * kv_heads * cdiv(rows * group, tile["QUERIES"])
         # Rounding down keeps all programs in one wave.
-        wave = _WARPS_PER_PROCESSOR // tile["num_warps"] * self.processors(a.q.device)
+        by_registers = _WARPS_PER_PROCESSOR // tile["num_warps"]
+        staged_bytes = 2 * tile["num_stages"] * tile["KEYS"] * next_power_of_2(size) * a.keys.element_size()
+        wave = max(min(by_registers, card.shared_bytes // staged_bytes), 1) * card.processors
         splits = min(max(wave // max(tiles, 1), 1), _MAX_SPLITS)
         merge = {"SPLITS": next_power_of_2(splits), "num_warps": 8 if size > 128 else 4, "num_stages": 1}
         common = {"HEADS": heads, "GROUP": group, "SIZE": size, **ALL_REGISTERS}
@@ -272,9 +269,9 @@ class TritonKernels(ExpertLaunches, RecurrentLaunches):
         self.launch(kernel, (a.q.shape[:3].numel(),), a.q.device, *args, **plan.common, **plan.merge, **meta)
 
 
-def _tile(queries: int, size: int, dtype: torch.dtype) -> dict[str, int]:
+def _tile(queries: int, size: int, dtype: torch.dtype, card: Card) -> dict[str, int]:
     """The lowest tile that holds the queries, or else the tallest: neighbouring programs take the rest."""
-    table = _TILES_32 if dtype == torch.float32 else _TILES_16
+    table = _TILES_16 if card.has_tensor_cores_for(dtype) else _TILES_32
     tiles = next(tiles for limit, tiles in table.items() if size <= limit)
     tile = next((tile for tile in tiles if queries <= tile.queries), tiles[-1])
     return {"QUERIES": tile.queries, "KEYS": tile.keys, "num_warps": tile.warps, "num_stages": tile.stages}
@@ -292,8 +289,3 @@ def _partials(a: Attention, plan: _Plan, width: int) -> Tensor:
 
 def _scoring(a: Attention) -> tuple[float, float | None]:
     return float(a.scale), float(a.softcap) or None
-
-
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count

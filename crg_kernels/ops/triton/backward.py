@@ -87,7 +87,7 @@ def differentiate_split(
         kind = tiles.read_kinds(kinds, begin + tl.arange(0, KEYS), stop)
         for offset in range(begin, stop, KEYS):
             position = offset + tl.arange(0, KEYS)
-            k, v = tiles.read_cache(keys, values, (sequence, kv, position), kind, SIZE)
+            k, v = tiles.read_cache(keys, values, (sequence, kv, position), kind, queries.dtype, SIZE)
             scores = tiles.score(dot(queries, tl.trans(k)), scale, softcap)
             seen = tiles.visible(position, kind, start, end)
             weights = _weight(tl.where(seen, scores, float("-inf")), top[:, None])

@@ -7,13 +7,13 @@ from triton import cdiv, next_power_of_2
 from crg_kernels.ops.triton import experts
 from crg_kernels.ops.triton.launcher import ALL_REGISTERS, Launcher, view
 
-# An expert is read once for each tile of rows. fp32 products keep their operands in registers.
-_MOST_ROWS = {2: 64, 4: 16}  # By the bytes of a weight.
-_TILES = {  # By those, and by whether the product is transposed. Each reads runs of 128 bytes or more.
-    (2, False): {"STEP": 128, "BLOCK": 32},
-    (2, True): {"STEP": 64, "BLOCK": 64},
-    (4, False): {"STEP": 32, "BLOCK": 16},
-    (4, True): {"STEP": 16, "BLOCK": 32},
+# An expert is read once for each tile of rows. Without tensor cores, the operands must fit in registers.
+_MOST_ROWS = {True: 64, False: 16}  # By whether the product runs on the tensor cores.
+_TILES = {  # By that, and by whether the product is transposed. Each reads runs of 128 bytes or more.
+    (True, False): {"STEP": 128, "BLOCK": 32},
+    (True, True): {"STEP": 64, "BLOCK": 64},
+    (False, False): {"STEP": 32, "BLOCK": 16},
+    (False, True): {"STEP": 16, "BLOCK": 32},
 }
 _SUM_BLOCK = 512
 
@@ -45,8 +45,9 @@ class ExpertLaunches(Launcher):
         (rows, choices), width = chosen.shape, out.shape[2]
         is_summed = out.shape[1] < choices
         products = out.new_empty((rows, choices, width), dtype=torch.float32) if is_summed else out
-        tile = _TILES[weight.element_size(), transposed]
-        height = min(max(next_power_of_2(rows), 16), _MOST_ROWS[weight.element_size()])
+        on_tensor_cores = self.card(x.device).has_tensor_cores_for(x.dtype)
+        tile = _TILES[on_tensor_cores, transposed]
+        height = min(max(next_power_of_2(rows), 16), _MOST_ROWS[on_tensor_cores])
         shape = {"CHOICES": choices, "WIDTH": width}
         self.launch(
             experts.product,

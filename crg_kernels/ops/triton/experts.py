@@ -105,7 +105,7 @@ def product(
             inner = depth[:, None]
             offsets = inner * weight[2] + column if TRANSPOSED else inner + column * weight[2]
             right = tl.load(matrix + offsets, mask=(inner < DEPTH) & (column < WIDTH), other=0.0)
-            total = dot(left.to(right.dtype), right, total)
+            total = dot(left, right.to(left.dtype), total)
         outputs, mask = at(out, pair)[:, None] + column, is_served & (column < WIDTH)
         if ACCUMULATE:
             total += load(outputs, mask)

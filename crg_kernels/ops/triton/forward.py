@@ -58,7 +58,7 @@ def attend_split(
         kind = tiles.read_kinds(kinds, begin + tl.arange(0, KEYS), stop)
         for offset in range(begin, stop, KEYS):
             position = offset + tl.arange(0, KEYS)
-            k, v = tiles.read_cache(keys, values, (sequence, kv, position), kind, SIZE)
+            k, v = tiles.read_cache(keys, values, (sequence, kv, position), kind, queries.dtype, SIZE)
             scores = tiles.score(dot(queries, tl.trans(k)), scale, softcap)
             scores = tl.where(tiles.visible(position, kind, start, end), scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))

@@ -1,7 +1,8 @@
 """What all of the Triton backend's launches share."""
 
 from contextlib import nullcontext
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,33 @@ from crg_kernels.ops.contract import Kernels
 ALL_REGISTERS = {} if torch.version.hip else {"maxnreg": 255}
 
 
+class Card(NamedTuple):
+    """What the choice of tiles depends on."""
+
+    processors: int
+    shared_bytes: int  # Of one multiprocessor.
+    capability: int
+
+    def has_tensor_cores_for(self, dtype: torch.dtype) -> bool:
+        """Triton does not use those of sm_75, and in fp32 they would mean TF32."""
+        return self.capability >= 80 and dtype.itemsize == 2
+
+
+_INTERPRETER = Card(processors=2, shared_bytes=228 * 1024, capability=90)
+
+
+@cache
+def _cuda_card(device: torch.device) -> Card:
+    found = torch.cuda.get_device_properties(device)
+    return Card(
+        found.multi_processor_count, found.shared_memory_per_multiprocessor, 10 * found.major + found.minor
+    )
+
+
 class Launcher(Kernels):
+    def card(self, device: torch.device) -> Card:
+        return _cuda_card(device) if device.type == "cuda" else _INTERPRETER
+
     def launch(
         self, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **meta: Any
     ) -> None:

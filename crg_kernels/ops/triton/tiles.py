@@ -73,10 +73,16 @@ def read_kinds(kinds: tl.tensor, position: tl.tensor, stop: tl.tensor) -> tl.ten
 
 @triton.jit
 def read_cache(
-    keys: tl.tuple, values: tl.tuple, index: tl.tuple, kind: tl.tensor, SIZE: tl.constexpr
+    keys: tl.tuple,
+    values: tl.tuple,
+    index: tl.tuple,
+    kind: tl.tensor,
+    dtype: tl.constexpr,
+    SIZE: tl.constexpr,
 ) -> tl.tuple:
     """The keys and values at `index`, with zeros for padding."""
-    return load_rows(at(keys, index), kind >= 0, SIZE), load_rows(at(values, index), kind >= 0, SIZE)
+    k, v = load_rows(at(keys, index), kind >= 0, SIZE), load_rows(at(values, index), kind >= 0, SIZE)
+    return k.to(dtype), v.to(dtype)
 
 
 @triton.jit

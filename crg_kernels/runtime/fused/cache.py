@@ -1,5 +1,6 @@
 """The keys and values of all seats."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor
 
 from crg_kernels.ops import TEXT
+from crg_kernels.ops.indices import row_index, sent
 from crg_kernels.runtime.fused.operations import RouteAttention, Value
 from crg_kernels.runtime.fused.stack import Stack
-from crg_kernels.runtime.fused.tape import Tape, row_index
+from crg_kernels.runtime.fused.tape import Tape
 from crg_kernels.runtime.interface import Probe
 
 
@@ -27,8 +29,14 @@ def own_entries(group: list[RouteAttention]) -> list[Value]:
     return [value for op in group for value in op.inputs[1:]]
 
 
+def elements_per_position(stack: Stack) -> int:
+    return sum(value.width for group in groups_of(stack) for value in own_entries(group))
+
+
 class KeyValueCache:
-    def __init__(self, stack: Stack, live: Tape, seats: int, capacity: int) -> None:
+    """It lies in `memory`, which has the elements for all seats' positions."""
+
+    def __init__(self, stack: Stack, live: Tape, seats: int, capacity: int, memory: Tensor) -> None:
         self.capacity = capacity
         self.kinds = torch.full((seats, capacity), TEXT, dtype=torch.int8, device=stack.device)
         self.layers: dict[int, Tensor] = {}  # [2, seat, Hkv, capacity, D], in order.
@@ -37,7 +45,7 @@ class KeyValueCache:
             size = group[0].head_size
             new = live.joined(own_entries(group)).unflatten(1, (len(group), 2, -1, size))
             shape = (len(group), 2, seats, new.shape[3], capacity, size)
-            stored = torch.empty(shape, dtype=stack.dtype, device=stack.device)
+            stored, memory = memory[: math.prod(shape)].view(shape), memory[math.prod(shape) :]
             self._groups.append((stored, new))
             self.layers |= {op.layer: pair for op, pair in zip(group, stored, strict=True)}
         self.layers = dict(sorted(self.layers.items()))
@@ -49,14 +57,21 @@ class KeyValueCache:
             if len(rows) == 1:  # Plain indexing is several times as quick.
                 stored[:, :, seats[0], :, positions[0]] = new[rows[0]]
             else:
-                stored[:, :, seats, :, positions] = new[row_index(rows)].to(stored)
+                device = stored.device
+                entries = new[row_index(rows, device)].to(stored)
+                stored[:, :, sent(seats, device), :, sent(positions, device)] = entries
 
     def copy_seat(self, source: int, target: int) -> None:
         self.kinds[target] = self.kinds[source]
         for stored, _ in self._groups:
             stored[:, :, target] = stored[:, :, source]
 
-    def copy_from(self, smaller: "KeyValueCache") -> None:
-        self.kinds[:, : smaller.capacity] = smaller.kinds
-        for (stored, _), (old, _) in zip(self._groups, smaller._groups, strict=True):
-            stored[..., : smaller.capacity, :] = old
+    def contents(self) -> list[Tensor]:
+        return [self.kinds, *(stored.clone() for stored, _ in self._groups)]
+
+    def fill(self, contents: list[Tensor]) -> None:
+        """With those of a smaller cache."""
+        kinds, *groups = contents
+        self.kinds[:, : kinds.shape[1]] = kinds
+        for (stored, _), old in zip(self._groups, groups, strict=True):
+            stored[..., : kinds.shape[1], :] = old

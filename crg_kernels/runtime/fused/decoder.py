@@ -8,9 +8,9 @@ from torch.autograd.functional import vjp
 
 from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops import Attention
+from crg_kernels.ops.indices import row_index
 from crg_kernels.runtime.fused.prefill import prefill
 from crg_kernels.runtime.fused.recurrent_cache import Snapshot
-from crg_kernels.runtime.fused.tape import row_index
 from crg_kernels.runtime.fused.timelines import Timelines
 from crg_kernels.runtime.fused.workspace import Workspace
 from crg_kernels.runtime.interface import DecoderSpec, Probe, Transform
@@ -35,6 +35,7 @@ class FusedDecoder:
         self._probes: Sequence[Probe] = ()  # Those of the latest sweep.
         self._latest_head_outputs = torch.empty(0)
         self._pending: list[Probe] = []
+        self._has_gates = True  # Whether any gate in the workspace may differ from 1.
 
     def load(self, prompt: Prompt, first_seat: int = 0) -> None:
         space, seats = self._space, range(first_seat, first_seat + len(prompt.kinds))
@@ -85,20 +86,23 @@ class FusedDecoder:
         furthest = max(row.position for row in rows)
         if furthest >= space.capacity:
             self._reserve(furthest + _HEADROOM)
-        tokens = self._place(rows)
+        self._place(rows)
         self._probes = probes
         if probes:
-            space.inputs[: len(probes)] = self._stack.inputs(tokens[: len(probes), None])
+            space.inputs[: len(probes)] = self._stack.inputs(space.tokens[: len(probes), None])
             for row, probe in enumerate(probes):
                 if probe.token is None:
                     space.inputs[row] = self._last_inputs[probe.seat]
-            space.gates[self._layers, : len(probes)].fill_(1)
+            if self._has_gates:
+                space.gates.fill_(1)
+                self._has_gates = False
             space.run_lower_layers(len(probes))
         start = space.first if probes else self._spec.layers[skip]
         if gates is not None:  # These rows join the sweep at the first layer that has gates.
             joining = slice(len(probes), len(rows))
-            space.restoring[start].copy(row_index(regated), joining)
+            space.restoring[start].copy(row_index(regated, self._stack.device), joining)
             space.gates[self._layers, joining] = gates.transpose(0, 1)
+            self._has_gates = True
         space.run_upper_layers(len(rows), start, splits=self._spec.effects and bool(probes))
         logits = space.logits[: len(rows)].to(self._device, space.angles.dtype, copy=True)
         if self._transform is None:
@@ -106,20 +110,15 @@ class FusedDecoder:
         self._latest_head_outputs = logits
         return self._transform(logits)
 
-    def _place(self, rows: Sequence[Probe]) -> Tensor:
-        """Tell the passes each row's seat and position. Returns the rows' tokens."""
+    def _place(self, rows: Sequence[Probe]) -> None:
         space, count = self._space, self._space.padded(len(rows))
-        table = [(x.seat, x.position, x.position if x.is_seen else -1, x.token or 0) for x in rows]
-        table += [(0, 0, -1, 0)] * (count - len(rows))  # A padding row must not see what is not yet written.
-        columns = torch.tensor(table, device=self._stack.device)
-        seats, positions, seen_positions, tokens = columns.unbind(1)
-        space.seats[:count] = seats
-        space.span[:count, 1] = positions
-        space.seen_positions[:count] = seen_positions
-        space.angles[:count] = space.angle_table[seats, positions]
+        space.place(rows)
+        angles = space.angle_table.flatten(0, 1)
+        torch.index_select(angles, 0, space.cache_slots[:count], out=space.angles[:count])
         if self._timelines:
-            space.recurrent_cache.place(columns[:, :2], seen_positions)
-        return tokens
+            space.recurrent_cache.place(
+                space.seats[:count], space.span[:count, 1], space.seen_positions[:count]
+            )
 
     def keep(self, rows: Sequence[int], pending: Sequence[int]) -> None:
         if unseen := [row for row in rows if not self._probes[row].is_seen]:
@@ -130,7 +129,7 @@ class FusedDecoder:
                 self._space.recurrent_cache.write(unseen, probes)
         if pending:
             target = slice(len(self._pending), len(self._pending) + len(pending))
-            self._space.saving.copy(row_index(pending), target)
+            self._space.saving.copy(row_index(pending, self._stack.device), target)
             self._pending += [self._probes[row]._replace(is_seen=False) for row in pending]
             if self._transform:
                 self._head_outputs += [self._latest_head_outputs[row] for row in pending]

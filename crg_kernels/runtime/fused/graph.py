@@ -49,11 +49,12 @@ class Graph:
         self.inputs.append(Value(width))
         return self.inputs[-1]
 
-    def linear(self, module: Any, x: Value, residual: Value | None = None) -> Value:
+    def linear(self, module: Any, x: Value, residual: Value | None = None, is_fp32: bool = False) -> Value:
         base, adapters = lora.split(module)
-        out = self._product(base, x, residual)
+        out = self._product(base, x, residual, is_fp32)
         for adapter in adapters:
-            out = self._product(adapter.up, self.scale(self._product(adapter.down, x), adapter.scaling), out)
+            low_rank = self.scale(self._product(adapter.down, x), adapter.scaling)
+            out = self._product(adapter.up, low_rank, out, is_fp32)
         return out
 
     def scale(self, x: Value, factor: float) -> Value:
@@ -166,11 +167,11 @@ class Graph:
         self.recurrent_ops.append(op)
         return self._add(op)
 
-    def _product(self, module: Any, x: Value, residual: Value | None = None) -> Value:
+    def _product(self, module: Any, x: Value, residual: Value | None = None, is_fp32: bool = False) -> Value:
         weight = quantised.weight_of(module) if quantised.is_quantised(module) else module.weight
         if weight is None:
             raise NotFusable(f"its {type(module).__name__} keeps its weight in a form that no kernel reads")
-        return self._add(Linear((x,), Value(weight.shape[0]), residual, weight, module.bias))
+        return self._add(Linear((x,), Value(weight.shape[0], is_fp32), residual, weight, module.bias))
 
     def _add(self, op: Op) -> Value:
         self.stages[-1].append(op)

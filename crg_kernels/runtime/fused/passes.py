@@ -3,7 +3,10 @@
 Rows are independent. Each has its own seat in the cache, span, RoPE angles and gates.
 """
 
+import math
+from array import array
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -12,15 +15,17 @@ import torch
 from torch import Tensor
 
 from crg_kernels.ops import Attention, Kernels
-from crg_kernels.ops.contract import wide_dtype
+from crg_kernels.ops.precision import wide_dtype
 from crg_kernels.runtime.fused.cache import KeyValueCache, groups_of, own_entries
 from crg_kernels.runtime.fused.gradients import Backward, differentiated
 from crg_kernels.runtime.fused.operations import Op, RouteAttention, Value
 from crg_kernels.runtime.fused.recurrent_cache import RecurrentCache, ring_entries
 from crg_kernels.runtime.fused.stack import Stack
 from crg_kernels.runtime.fused.tape import Copier, Tape
+from crg_kernels.runtime.interface import Probe
 
 _VECTOR = 8  # The 16-bit elements that a GPU loads at once.
+_NO_ROW = Probe(seat=0, position=0, token=0)
 
 
 class Sizes(NamedTuple):
@@ -31,6 +36,7 @@ class Sizes(NamedTuple):
     rows: int  # The most in a sweep.
     pending: int
     effects: bool
+    dtype: torch.dtype  # Of the activations.
 
 
 class Passes:
@@ -42,11 +48,11 @@ class Passes:
     cache: KeyValueCache
     recurrent_cache: RecurrentCache  # Only if it has recurrent layers.
 
-    def __init__(self, stack: Stack, dtype: torch.dtype, sizes: Sizes) -> None:
+    def __init__(self, stack: Stack, sizes: Sizes) -> None:
         self.stack, self.sizes, self.first = stack, sizes, sizes.layers[0]
         graph, device = stack.graph, stack.device
         self._stages = graph.stages
-        self._dtype = dtype
+        self._dtype = dtype = sizes.dtype
 
         backward_ops = differentiated(self._ops_from(self.first)) if sizes.effects else []
         saved = {value for op in backward_ops for value in op.saved}
@@ -76,15 +82,31 @@ class Passes:
                 backward_ops, self.logits, lambda width: self._zeros(sizes.pending, width)
             )
 
-        self.seats = torch.zeros(sizes.rows, dtype=torch.int32, device=device)
-        self.seen_positions = torch.full_like(self.seats, -1)  # Negative for a row that is not seen.
-        self.span = self.seats.new_zeros((sizes.rows, 2))
+        # One transfer from the host fills it. Each part starts at a multiple of 16 bytes.
+        self._placed_rows = math.ceil(sizes.rows / 4) * 4
+        self._places = torch.zeros(6 * self._placed_rows, dtype=torch.int32, device=device)
+        self.seats, self.seen_positions, self.tokens, self.cache_slots, *_ = self._places.view(6, -1)
+        self.seen_positions.fill_(-1)  # Negative for a row that is not seen.
+        self.span = self._places[4 * self._placed_rows :].view(-1, 2)
         self.angles = self.seats.new_zeros((sizes.rows, 2, graph.angle_count), dtype=wide_dtype(dtype))
         # These two have an entry for each layer that has attention.
         self.attention_index = {layer: index for index, layer in enumerate(graph.attention_of)}
         self.effects = self.angles.new_zeros((len(graph.attention_of), sizes.rows, stack.heads, 2))
         self.gates = torch.ones_like(self.effects)
         self._unit_gates = torch.ones_like(self.gates[0]).expand_as(self.gates)
+
+    def place(self, rows: Sequence[Probe]) -> None:
+        """Each row's seat, token and position. Any rows after these see nothing, and store nothing."""
+        rows = [*rows, *[_NO_ROW] * (self._placed_rows - len(rows))]
+        places = [
+            *(row.seat for row in rows),
+            *(row.position if row.is_seen else -1 for row in rows),
+            *(row.token or 0 for row in rows),
+            *(row.seat * self.cache.capacity + row.position for row in rows),
+            *(bound for row in rows for bound in (0, row.position)),
+        ]
+        on_host = torch.frombuffer(array("i", places), dtype=torch.int32)
+        self._places.copy_(on_host, non_blocking=True)
 
     def lower_layers(self, kernels: Kernels, rows: int) -> None:
         """From the inputs to the first gated layer."""

@@ -9,12 +9,13 @@ from torch.nn import functional as F
 
 from crg_kernels.models.caches import is_recurrent
 from crg_kernels.ops import Kernels
+from crg_kernels.ops.indices import row_index
 from crg_kernels.ops.precision import wide_dtype
 from crg_kernels.ops.recurrent import DeltaNet
 from crg_kernels.runtime.fused.graph import Graph
 from crg_kernels.runtime.fused.operations import Value
 from crg_kernels.runtime.fused.recurrent_operations import Convolve, DeltaRule
-from crg_kernels.runtime.fused.tape import Tape, row_index
+from crg_kernels.runtime.fused.tape import Tape
 from crg_kernels.runtime.interface import Probe
 
 _FIRST_RING = 16  # It doubles whenever a sweep needs more positions.
@@ -74,24 +75,23 @@ class RecurrentCache:
         qkv, a, b = map(self.past, op.inputs)
         return DeltaNet(self.states[op], self.starts, qkv, a, b, op.a_log, op.dt_bias)
 
-    def place(self, places: Tensor, seen_positions: Tensor) -> None:
-        self.places[: len(places)] = places
-        self.seen_slots[: len(places)] = seen_positions.fmod(self.ring_size)
+    def place(self, seats: Tensor, positions: Tensor, seen_positions: Tensor) -> None:
+        torch.stack([seats, positions], 1, out=self.places[: len(seats)])
+        torch.fmod(seen_positions, self.ring_size, out=self.seen_slots[: len(seats)])
 
     def advance(self, kernels: Kernels) -> None:
         for op in self.states:
             kernels.delta_rule_advance(self.delta_net(op), self.ends)
         kernels.copy_positions(self.ends, self.starts)
 
-    def reserve(self, positions: int) -> bool:
-        """Make room for this many from a seat's start on, and say whether that took a new ring."""
-        size = self.ring_size
-        while self.ring_size < self._taps + positions:
-            with torch.inference_mode(
-                False
-            ):  # Position p is then at p % size as before, whichever half that is.
-                self._ring = self._ring.repeat(1, 2, 1)
-        return self.ring_size != size
+    def has_room_for(self, positions: int) -> bool:
+        """From a seat's start on."""
+        return self.ring_size >= self._taps + positions
+
+    def double_ring(self) -> None:
+        """Position p is then at p % size as before, whichever half that is."""
+        with torch.inference_mode(False):
+            self._ring = self._ring.repeat(1, 2, 1)
 
     def write(self, rows: Sequence[int], probes: Sequence[Probe]) -> None:
         """Store the inputs of these rows of the live tape, which were those probes."""
@@ -99,7 +99,7 @@ class RecurrentCache:
         if len(rows) == 1:  # Plain indexing is several times as quick.
             self._ring[seats[0], slots[0]] = self._new[rows[0]]
         else:
-            self._ring[seats, slots] = self._new[row_index(rows)]
+            self._ring[seats, slots] = self._new[row_index(rows, self._new.device)]
 
     def restore(self, seat: int, position: int, snapshot: Snapshot) -> None:
         """Start a seat at this position, from a snapshot taken just before it."""

@@ -105,7 +105,7 @@ class Stack:
         for layer in anatomy.layers[: config.num_hidden_layers]:
             hidden = self._family.layer(graph, layer, hidden)
             graph.start_stage()
-        graph.linear(anatomy.head, graph.norm(anatomy.norm, hidden))
+        graph.linear(anatomy.head, graph.norm(anatomy.norm, hidden), is_fp32=True)
         return graph
 
     def _is_plain(self, weight: Tensor) -> bool:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from crg_kernels.ops.contract import wide_dtype
+from crg_kernels.ops.indices import RowIndex
+from crg_kernels.ops.precision import wide_dtype
 from crg_kernels.runtime.fused.operations import Value
 
 _ROW_ALIGNMENT = 64  # In elements.
-RowIndex = slice | list[int]
 
 
 class Tape:
@@ -62,9 +62,3 @@ class Copier(NamedTuple):
     def copy(self, source_rows: RowIndex, target_rows: slice) -> None:
         for source, target in self.pairs:
             target[target_rows] = source[source_rows]
-
-
-def row_index(rows: Sequence[int]) -> RowIndex:
-    """A slice if the rows are consecutive, as that needs no copy and no transfer to the device."""
-    consecutive = range(rows[0], rows[0] + len(rows))
-    return slice(consecutive.start, consecutive.stop) if list(rows) == list(consecutive) else list(rows)
