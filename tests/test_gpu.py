@@ -109,6 +109,23 @@ def test_sixteen_bits(dtype, tolerance):
     )
 
 
+@pytest.mark.parametrize("name", ["llava", "qwen3_5_moe"])
+def test_nothing_compiles_after_the_first_token(name, monkeypatch):
+    import triton
+
+    events = []
+
+    def note_token(ids, scores):
+        events.append("token")
+        return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **about: events.append(about["fn"].name)
+    )
+    checks.gated(*placed(name, tiny.ONE, dtype=torch.float16), 300, TRITON, stopping_criteria=[note_token])
+    assert set(events[events.index("token") :]) == {"token"}
+
+
 def test_auto_chooses_triton():
     assert crg.ops.kernels("auto", torch.device("cuda", 0), torch.bfloat16).name == "triton"
 

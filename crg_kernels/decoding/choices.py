@@ -1,7 +1,7 @@
 """Choosing tokens for many positions at once, with one read from the device."""
 
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Callable, Sequence
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import torch
@@ -26,8 +26,41 @@ class Proposal(NamedTuple):
     lead: float  # and how far the second trails it.
 
 
-def propose(rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor) -> list[Proposal]:
-    """For probes' logits [position, V]. Any number of calls leave no trace."""
+class Readout:
+    """Brings results to the host. When one is needed, all that have been asked for travel with it."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Tensor, list[float]]] = []
+
+    def ask(self, **tensors: Tensor) -> Callable[[], list[dict[str, list[float]]]]:
+        """For each row of several [row, n] tensors. fp32 holds any token id exactly."""
+        columns, width = {}, 0
+        for name, tensor in tensors.items():
+            columns[name] = slice(width, width + tensor.shape[1])
+            width += tensor.shape[1]
+        numbers: list[float] = []
+        self._waiting.append((torch.cat(list(tensors.values()), 1).flatten(), numbers))
+
+        def rows() -> list[dict[str, list[float]]]:
+            if not numbers:
+                self._transfer()
+            by_row = (numbers[start : start + width] for start in range(0, len(numbers), width))
+            return [{name: row[part] for name, part in columns.items()} for row in by_row]
+
+        return rows
+
+    def _transfer(self) -> None:
+        tensors = [tensor for tensor, _ in self._waiting]
+        arrived = iter((torch.cat(tensors) if len(tensors) > 1 else tensors[0]).tolist())
+        for tensor, numbers in self._waiting:
+            numbers.extend(islice(arrived, len(tensor)))
+        self._waiting.clear()
+
+
+def propose(
+    rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor, readout: Readout
+) -> Callable[[], list[Proposal]]:
+    """For probes' logits [position, V]. It leaves no trace, and only its result waits for the device."""
     decision = _decide(rules, contexts, logits, final=False)
     assert decision.gaps is not None
     gaps, nearest = decision.gaps.topk(1 + _RUNNERS_UP, largest=False)
@@ -36,7 +69,7 @@ def propose(rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor) 
     else:
         top_logits, top_tokens = logits.topk(2)
         likeliest, leads = top_tokens[:, :1], -top_logits.diff()
-    rows = _read(
+    rows = readout.ask(
         token=decision.tokens,
         is_nan=decision.is_nan,
         nearest=nearest,
@@ -44,21 +77,25 @@ def propose(rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor) 
         likeliest=likeliest,
         lead=leads,
     )
-    proposals = []
-    for scores, row in zip(decision.scores, rows, strict=True):
-        choice = Choice(int(row["token"][0]), scores, is_finite=not row["is_nan"][0])
-        runners_up = dict(zip(map(int, row["nearest"]), row["gaps"], strict=True))
-        runners_up.pop(choice.token, None)
-        proposals.append(Proposal(choice, runners_up, int(row["likeliest"][0]), row["lead"][0]))
-    return proposals
+    return lambda: list(map(_proposal, decision.scores, rows()))
 
 
-def choose(rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor) -> list[Choice]:
+def _proposal(scores: Tensor, row: dict[str, list[float]]) -> Proposal:
+    choice = Choice(int(row["token"][0]), scores, is_finite=not row["is_nan"][0])
+    runners_up = dict(zip(map(int, row["nearest"]), row["gaps"], strict=True))
+    runners_up.pop(choice.token, None)
+    return Proposal(choice, runners_up, int(row["likeliest"][0]), row["lead"][0])
+
+
+def choose(
+    rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor, readout: Readout
+) -> list[Choice]:
     """For final logits [position, V]. Once for each position, unless the rules are stateless."""
     decision = _decide(rules, contexts, logits, final=True)
-    tokens = decision.tokens.masked_fill(decision.is_nan, -1).flatten().tolist()
+    rows = readout.ask(token=decision.tokens, is_nan=decision.is_nan)()
     return [
-        Choice(max(token, 0), row, token >= 0) for token, row in zip(tokens, decision.scores, strict=True)
+        Choice(int(row["token"][0]), scores, is_finite=not row["is_nan"][0])
+        for row, scores in zip(rows, decision.scores, strict=True)
     ]
 
 
@@ -72,13 +109,3 @@ def _decide(rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor, 
         parts.append(rule.decide(contexts[rows], logits[rows], final))
         start = rows.stop
     return tree_map(lambda *fields: None if fields[0] is None else torch.cat(fields), *parts)
-
-
-def _read(**tensors: Tensor) -> list[dict[str, list[float]]]:
-    """Each row of several [row, n] tensors, in one transfer. fp32 holds any token id exactly."""
-    columns, start = {}, 0
-    for name, tensor in tensors.items():
-        columns[name] = slice(start, start + tensor.shape[1])
-        start += tensor.shape[1]
-    rows = torch.cat(list(tensors.values()), 1).tolist()
-    return [{name: row[part] for name, part in columns.items()} for row in rows]

@@ -55,16 +55,12 @@ class Guesser(NamedTuple):
 
 
 def row_contexts(sequence: Sequence, probes: list[Probe]) -> Iterator[tuple[int, Context]]:
-    """The rows of a sweep that the sequence may yet draft from, with what comes before each."""
-    next_probe, context = sequence.next_probe(), sequence.context
+    """The sequence's rows in a sweep, which start at its next position, and what comes before each draft."""
+    first, context = sequence.next_probe(), sequence.context
     own = {row: probe for row, probe in enumerate(probes) if probe.seat == sequence.seat}
-    first = next((row for row, probe in own.items() if probe._replace(is_seen=True) == next_probe), None)
-    if first is None:
-        return
-    yield first, context
-    if own[first].is_seen:
-        guesses = {row: probe for row, probe in own.items() if probe.position > next_probe.position}
-        seen = [probe.token for probe in guesses.values() if probe.is_seen]
-        for row, probe in guesses.items():
-            guessed: list[Any] = [*seen[: probe.position - next_probe.position - 1], probe.token]
-            yield row, context._replace(answer=(*context.answer, *guessed))
+    seen = [probe.token for probe in own.values() if probe.is_seen]
+    for row, probe in own.items():
+        tokens: list[Any] = [*seen[: probe.position - first.position], probe.token]
+        # Before the first token of an answer, the first of these is the prompt's last.
+        answer = (*context.answer[:-1], *tokens) if context.answer else tuple(tokens[1:])
+        yield row, context._replace(answer=answer)

@@ -9,13 +9,14 @@ Rows to spare in a sweep go to guessed continuations.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from crg_kernels import meter, ops
 from crg_kernels.decoding.call import Call
-from crg_kernels.decoding.choices import Proposal, choose, propose
+from crg_kernels.decoding.choices import Proposal, Readout, choose, propose
 from crg_kernels.decoding.effects import Measured, measure
 from crg_kernels.decoding.guesses import Guesser, Start, row_contexts
 from crg_kernels.decoding.ngrams import CONTEXT, NgramCounts
@@ -29,6 +30,12 @@ from crg_kernels.runtime.engine import open_decoder
 from crg_kernels.runtime.interface import Decoder, Probe
 
 
+class _Probed(NamedTuple):
+    probes: list[Probe]
+    logits: Tensor
+    proposals: Callable[[], list[Proposal]]
+
+
 class Loop:
     """`second_decoder` runs the method's second prompt, if it has one. Emitted tokens go into `counts`."""
 
@@ -37,7 +44,7 @@ class Loop:
     ) -> None:
         self.plan, self._method, self._lookahead = plan, plan.method, plan.lookahead
         self.decoder, self.second_decoder = decoder, second_decoder
-        self._counts = counts
+        self._counts, self._readout = counts, Readout()
         self._guesser = Guesser(counts, plan.anatomy.decoder.config.vocab_size, plan.lookahead.least_chance)
         self.sequences: list[Sequence] = []
         self._pending: list[Draft] = []  # In the order of the decoder's pending rows.
@@ -97,7 +104,7 @@ class Loop:
         meter.count(whole_sweeps=1)
         with meter.phase("probe"):
             logits = self.decoder.sweep(probes)
-        self._draft_along(probes, logits)
+        self._draft_along(self._probed(probes, logits))
 
     # Drafting.
 
@@ -113,19 +120,22 @@ class Loop:
         ]
         return self._guesser.probes(starts, spare_rows if self.decoder.takes_guesses else 0)
 
-    def _draft_along(self, probes: list[Probe], logits: Tensor) -> None:
+    def _probed(self, probes: list[Probe], logits: Tensor) -> _Probed:
+        """Right after their sweep."""
+        if not probes:
+            return _Probed(probes, logits, list)
+        by_row = {
+            row: (x.call.rule, context) for x in self.sequences for row, context in row_contexts(x, probes)
+        }
+        rules, contexts = zip(*(by_row[row] for row in range(len(probes))), strict=True)
+        return _Probed(probes, logits, propose(rules, contexts, logits, self._readout))
+
+    def _draft_along(self, probed: _Probed) -> None:
         """Draft from the latest sweep, for as long as it has a sequence's next probe."""
-        sequences = self.running()
-        contexts = {row: (x, context) for x in sequences for row, context in row_contexts(x, probes)}
-        if not contexts:
-            return
-        rules = [sequence.call.rule for sequence, _ in contexts.values()]
-        needed_logits = logits[row_index(list(contexts), logits.device)]
-        proposed = propose(rules, [context for _, context in contexts.values()], needed_logits)
-        proposals = dict(zip(contexts, proposed, strict=True))
-        rows = {probes[row]._replace(is_seen=True): row for row in contexts}
+        probes, proposals, sequences = probed.probes, probed.proposals(), self.running()
+        rows = {probe._replace(is_seen=True): row for row, probe in enumerate(probes)}
         while by_row := {rows.pop(probe): x for x in sequences if (probe := x.next_probe()) in rows}:
-            self._draft(by_row, [proposals[row] for row in by_row], [logits[row] for row in by_row])
+            self._draft(by_row, [proposals[row] for row in by_row], [probed.logits[row] for row in by_row])
             seen = [sequence for row, sequence in by_row.items() if probes[row].is_seen]
             sequences = [x for x in self.running() if x in seen and self._lookahead.can_draft(x)]
 
@@ -185,13 +195,13 @@ class Loop:
         """Run the method at all pending drafts, and emit those that hold."""
         objectives, measured = self._measure()
         gates = self._gates(measured)
-        carried, carried_logits = self._gated_forward(gates, measured, running)
+        carried = self._probed(*self._gated_forward(gates, measured, running))
         self._emit([list(sequence.drafts) for sequence in running])
         if self.plan.keeps_routes and measured is not None:
             self._record_routes(objectives, measured, gates)
         self._pending = []
         self.decoder.clear_pending()
-        self._draft_along(carried, carried_logits)
+        self._draft_along(carried)
 
     def _measure(self) -> tuple[list[tuple[int, ...]], Measured | None]:
         """The pending drafts' objectives and the effects on those, if any are needed."""
@@ -285,7 +295,7 @@ class Loop:
         rules = [draft.sequence.call.rule for draft in drafts]
         contexts = [Context(draft.sequence.row, draft.prompt, draft.answer) for draft in drafts]
         logits = torch.stack([draft.final_logits for draft in drafts])
-        for draft, choice in zip(drafts, choose(rules, contexts, logits), strict=True):
+        for draft, choice in zip(drafts, choose(rules, contexts, logits, self._readout), strict=True):
             draft.choice = choice
 
     def _step(self, draft: Draft) -> Step:

@@ -1,6 +1,6 @@
 """The contract of every kernel, written as plain PyTorch. The C++ and Triton backends override it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -61,6 +61,9 @@ class Kernels(ExpertKernels, RecurrentKernels):
         """
         run = partial(region, self)
         return CudaGraph(run, device, memory) if device.type == "cuda" else run
+
+    def compile(self, regions: Iterable[Callable[["Kernels"], None]], device: torch.device) -> None:
+        """Make ready for these regions, so that none waits for a compiler. It may overwrite their results."""
 
     def attention(
         self,

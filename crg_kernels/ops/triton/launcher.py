@@ -1,10 +1,15 @@
 """What all of the Triton backend's launches share."""
 
+import copy
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from contextvars import copy_context
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from crg_kernels.errors import InputError
@@ -40,6 +45,19 @@ def _cuda_card(device: torch.device) -> Card:
 class Launcher(Kernels):
     def card(self, device: torch.device) -> Card:
         return _cuda_card(device) if device.type == "cuda" else _INTERPRETER
+
+    def compile(self, regions: Iterable[Callable[[Kernels], None]], device: torch.device) -> None:
+        if device.type != "cuda":
+            return
+        compiling: Any = copy.copy(self)
+        compiling.launch = lambda kernel, grid, device, *args, **meta: kernel.warmup(*args, grid=grid, **meta)
+
+        def compile_in_parallel() -> None:
+            with torch.cuda.device(device), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+                for region in regions:
+                    region(compiling)
+
+        copy_context().run(compile_in_parallel)  # After an error, Triton would stay in that mode.
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **meta: Any

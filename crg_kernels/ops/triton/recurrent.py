@@ -17,8 +17,8 @@ def _place(places: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _slot(position: tl.tensor, RING: tl.constexpr) -> tl.tensor:
-    return (position % RING + RING) % RING  # Triton's remainder has the sign of the position.
+def _slot(position: tl.tensor, ring: tl.tensor) -> tl.tensor:
+    return (position % ring + ring) % ring  # Triton's remainder has the sign of the position.
 
 
 @triton.jit
@@ -30,9 +30,9 @@ def convolve(
     x: tl.tuple,
     grad: tl.tuple,
     out: tl.tuple,
+    ring: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
-    RING: tl.constexpr,
     SILU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -45,7 +45,7 @@ def convolve(
     own_tap = load(last_tap, exists)
     y = own_tap * load(at(x, row) + channel, exists)
     for distance in tl.static_range(1, TAPS):
-        earlier = at(past, (sequence, _slot(position - distance, RING)))
+        earlier = at(past, (sequence, _slot(position - distance, ring)))
         y += load(last_tap - distance, exists) * load(earlier + channel, exists)
     if bias is not None:
         y += load(bias + channel, exists)
@@ -58,7 +58,8 @@ def convolve(
     store(at(out, row) + channel, result, exists)
 
 
-# A DeltaNet reaches these as `net`: the views of its fields, in order. SHAPE is (H, Hk, Dk, Dv, R).
+# A DeltaNet reaches these as `net`: the views of its fields, in order, and the size of its ring.
+# SHAPE is (H, Hk, Dk, Dv).
 # A program holds the columns `column` of a head's state, as no column depends on another.
 
 
@@ -123,9 +124,9 @@ def _state_before(
     pointers, mask = _stored(net, sequence, head, column, SHAPE)
     state = load(pointers, mask)
     position = tl.load(net[1][0] + sequence)
-    end = tl.minimum(end, position + SHAPE[4])
+    end = tl.minimum(end, position + net[7])
     while position < end:
-        slot = (sequence, _slot(position, SHAPE[4]))
+        slot = (sequence, _slot(position, net[7]))
         inputs = (at(net[2], slot), at(net[3], slot), at(net[4], slot))
         state = _stepped(state, net, inputs, head, column, SHAPE)
         position += 1

@@ -54,16 +54,18 @@ class RecurrentLaunches(Launcher):
     ) -> None:
         channels, taps = layer.weight.shape
         args = view(layer.past), view(layer.weight), layer.bias, *map(optional_view, (places, x, grad, out))
-        meta = {"CHANNELS": channels, "TAPS": taps, "RING": layer.past.shape[1], "SILU": layer.silu}
+        meta = {"CHANNELS": channels, "TAPS": taps, "SILU": layer.silu}
         grid = len(x), cdiv(channels, _CHANNEL_BLOCK)
-        self.launch(recurrent.convolve, grid, x.device, *args, BLOCK=_CHANNEL_BLOCK, **meta)
+        self.launch(
+            recurrent.convolve, grid, x.device, *args, layer.past.shape[1], BLOCK=_CHANNEL_BLOCK, **meta
+        )
 
     def _on_states(
         self, kernel: Any, grid: tuple[int, ...], layer: DeltaNet, *args: Any, **meta: Any
     ) -> None:
         _, heads, key_size, value_size = layer.state.shape
-        shape = heads, layer.key_heads, key_size, value_size, layer.past_qkv.shape[1]
-        net = tuple(map(view, layer))
+        shape = heads, layer.key_heads, key_size, value_size
+        net = *map(view, layer), layer.past_qkv.shape[1]
         self.launch(kernel, grid, layer.state.device, net, *args, SHAPE=shape, **meta, **ALL_REGISTERS)
 
 

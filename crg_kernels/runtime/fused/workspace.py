@@ -1,7 +1,7 @@
 """Buffers and captured passes, which outlive a request so that the next one captures nothing."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
 from operator import itemgetter, methodcaller
@@ -19,6 +19,7 @@ from crg_kernels.runtime.fused.stack import Stack
 
 # Capturing a CUDA graph is slow and spare rows are free, so there row counts are padded.
 PADDING_DEVICES = ("cuda",)
+_FEW_ROWS = 8
 Region = Callable[[Kernels], None]
 
 
@@ -39,6 +40,7 @@ class Workspace(Passes):
             super().__init__(stack, sizes)
         self.kernels, self.capacity = kernels, 0
         self._graph_memory, self._cache_memory = graph_memory, cache_memory
+        self._is_compiled = False
         self._captured: dict[tuple[object, ...], Callable[[], None]] = {}
 
     def padded(self, rows: int) -> int:
@@ -61,7 +63,21 @@ class Workspace(Passes):
         self.capacity = capacity
         if contents:
             self.cache.fill(contents)
+        if not self._is_compiled:  # Now, so that no later token waits for it.
+            self.kernels.compile(self._regions(), self.stack.device)
+            self._is_compiled = True
         return True
+
+    def _regions(self) -> Iterator[Region]:
+        """Between them they launch every variant of a kernel that a request can."""
+        for rows in sorted({self.padded(rows) for rows in range(1, self.sizes.rows + 1)}):
+            yield partial(self.lower_layers, rows=rows)
+            for splits in {False, self.sizes.effects}:
+                yield partial(self.upper_layers, rows=rows, start=self.first, splits=splits)
+            if self.sizes.effects and rows <= self.sizes.pending:
+                yield partial(self.backward, rows=rows)
+        if self.stack.graph.recurrent_ops and self.recurrent_cache.states:
+            yield self.recurrent_cache.advance
 
     def forget_cache(self) -> None:
         """And the captured passes, which hold its address."""
@@ -105,8 +121,8 @@ class Workspace(Passes):
 
 
 def padded(rows: int, stack: Stack) -> int:
-    """Not with experts, as a spare row would have some of its own to read."""
-    pads = stack.device.type in PADDING_DEVICES and not stack.graph.has_experts
+    """Not a few rows with experts, as a spare row would have some of its own to read."""
+    pads = stack.device.type in PADDING_DEVICES and not (stack.graph.has_experts and rows <= _FEW_ROWS)
     return 1 << (rows - 1).bit_length() if pads else rows
 
 
