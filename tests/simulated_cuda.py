@@ -72,9 +72,10 @@ class Device(TorchFunctionMode):
             raise RuntimeError(f"{name} got tensors on both cuda:0 and the CPU.")
         if name in READS:
             self._wait("reads")
-        elif (from_host and not kwargs.get("non_blocking")) or (is_indexing and any(
-            isinstance(x, list) for x in (args[1] if type(args[1]) is tuple else [args[1]])
-        )):
+        elif (from_host and not kwargs.get("non_blocking")) or (
+            is_indexing
+            and any(isinstance(x, list) for x in (args[1] if type(args[1]) is tuple else [args[1]]))
+        ):
             self._wait("transfers")
 
     def _moved(self, name, x, *args, copy=False, **kwargs):

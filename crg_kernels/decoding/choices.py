@@ -10,8 +10,6 @@ from torch.utils._pytree import tree_map
 
 from crg_kernels.decoding.rule import Context, Decision, Rule
 
-_RUNNERS_UP = 2
-
 
 class Choice(NamedTuple):
     token: int
@@ -62,26 +60,14 @@ def propose(
 ) -> Callable[[], list[Proposal]]:
     """For probes' logits [position, V]. It leaves no trace, and only its result waits for the device."""
     decision = _decide(rules, contexts, logits, final=False)
-    assert decision.gaps is not None
-    gaps, nearest = decision.gaps.topk(1 + _RUNNERS_UP, largest=False)
-    if all(rule.is_greedy for rule in rules):
-        likeliest, leads = decision.tokens, gaps[:, 1:2]
-    else:
-        top_logits, top_tokens = logits.topk(2)
-        likeliest, leads = top_tokens[:, :1], -top_logits.diff()
-    rows = readout.ask(
-        token=decision.tokens,
-        is_nan=decision.is_nan,
-        nearest=nearest,
-        gaps=gaps,
-        likeliest=likeliest,
-        lead=leads,
-    )
+    numbers = decision._asdict()
+    del numbers["scores"]
+    rows = readout.ask(**numbers)
     return lambda: list(map(_proposal, decision.scores, rows()))
 
 
 def _proposal(scores: Tensor, row: dict[str, list[float]]) -> Proposal:
-    choice = Choice(int(row["token"][0]), scores, is_finite=not row["is_nan"][0])
+    choice = Choice(int(row["tokens"][0]), scores, is_finite=not row["is_nan"][0])
     runners_up = dict(zip(map(int, row["nearest"]), row["gaps"], strict=True))
     runners_up.pop(choice.token, None)
     return Proposal(choice, runners_up, int(row["likeliest"][0]), row["lead"][0])
@@ -92,9 +78,9 @@ def choose(
 ) -> list[Choice]:
     """For final logits [position, V]. Once for each position, unless the rules are stateless."""
     decision = _decide(rules, contexts, logits, final=True)
-    rows = readout.ask(token=decision.tokens, is_nan=decision.is_nan)()
+    rows = readout.ask(tokens=decision.tokens, is_nan=decision.is_nan)()
     return [
-        Choice(int(row["token"][0]), scores, is_finite=not row["is_nan"][0])
+        Choice(int(row["tokens"][0]), scores, is_finite=not row["is_nan"][0])
         for row, scores in zip(rows, decision.scores, strict=True)
     ]
 

@@ -46,6 +46,7 @@ _READ_PROMPT = {hf.EncoderNoRepeatNGramLogitsProcessor, hf.EncoderRepetitionPena
 # These ignore the order of the scores, and those at -inf.
 _TRUNCATIONS = (hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper)
 _ROOM_FOR_TIES = 64
+_NEAREST = 3  # The proposal and two runners-up.
 
 
 class Context(NamedTuple):
@@ -62,16 +63,19 @@ class Decision(NamedTuple):
     tokens: Tensor  # [position, 1]
     is_nan: Tensor  # Likewise.
     scores: Tensor  # [position, V]: the processed logits.
-    gaps: Tensor | None  # Likewise, for proposals: how far each logit must rise for its token to be chosen.
+    # The rest is for proposals only.
+    nearest: Tensor | None = None  # [position, 3]: the tokens that come nearest to being chosen,
+    gaps: Tensor | None = None  # and how far each one's logit would have to rise.
+    likeliest: Tensor | None = None  # [position, 1], by the logits themselves,
+    lead: Tensor | None = None  # and how far the second trails it.
 
 
-def gumbel(seed: int, row: int, step: int, like: Tensor) -> Tensor:
-    """Noise whose sum with one row of scores has a sample as its largest entry."""
+def uniform_noise(seed: int, row: int, step: int, like: Tensor) -> Tensor:
+    """A number for each token, from which its Gumbel noise follows."""
     # Odd multipliers spread rows and steps over the low 32 bits, which are all that the CPU generator reads.
     seed += step * 0x9E3779B97F4A7C15 + row * 0xC2B2AE3D27D4EB4F
     generator = torch.Generator(like.device).manual_seed(seed % 2**63)
-    uniform = torch.rand(like.shape, generator=generator, device=like.device, dtype=torch.float32)
-    return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
+    return torch.rand(like.shape, generator=generator, device=like.device, dtype=torch.float32)
 
 
 class Rule:
@@ -90,6 +94,7 @@ class Rule:
         self._temperature = math.prod(
             x.temperature for x in processors if type(x) is hf.TemperatureLogitsWarper
         )
+        self._shortlist_length = _shortlist_length(self._warping)
         self._stateless = [x for x in processors if _is_stateless(x, by_caller=x in callers)]
         self.is_stateless = len(self._stateless) == len(processors)
         self.is_greedy = not processors and not sample
@@ -100,11 +105,35 @@ class Rule:
     def decide(self, contexts: Sequence[Context], logits: Tensor, final: bool) -> Decision:
         """For logits [position, V]. Unless they are `final`, no processor keeps a trace of them."""
         unwarped = self.unwarped(contexts, logits, final)
-        scores = self._process(self._warping, contexts, unwarped, final)
-        noise = self._noise_at(contexts, scores)
-        best, tokens = (scores if noise is None else scores + noise).max(-1, keepdim=True)
-        gaps = None if final else self._gaps(unwarped, scores, noise, tokens)
-        return Decision(tokens, best.isnan(), scores, gaps)
+        # After top-k only a shortlist of tokens matters. The whole vocabulary would cost a fifth of a sweep.
+        listed, shortlist = unwarped, None
+        if self._shortlist_length:
+            listed, shortlist = unwarped.topk(min(self._shortlist_length, unwarped.shape[-1]))
+        scores = self._process(self._warping, contexts, listed, final)
+        noise = self._gumbel_noise(contexts, logits, shortlist)
+        best, chosen = (scores if noise is None else scores + noise).max(-1, keepdim=True)
+
+        def tokens_at(places: Tensor) -> Tensor:
+            return places if shortlist is None else shortlist.gather(-1, places)
+
+        all_scores = (
+            scores
+            if shortlist is None
+            else torch.full_like(logits, -torch.inf).scatter_(-1, shortlist, scores)
+        )
+        decision = Decision(tokens_at(chosen), best.isnan(), all_scores)
+        if final:
+            return decision
+        gaps, nearest = self._gaps(listed, scores, noise, chosen).topk(_NEAREST, largest=False)
+        if self.is_greedy:
+            likeliest, lead = chosen, gaps[:, 1:2]
+        else:
+            if shortlist is not None and unwarped is logits:
+                top_logits, top_tokens = listed, shortlist
+            else:
+                top_logits, top_tokens = logits.topk(2)
+            likeliest, lead = top_tokens[:, :1], top_logits[:, :1] - top_logits[:, 1:2]
+        return decision._replace(nearest=tokens_at(nearest), gaps=gaps, likeliest=likeliest, lead=lead)
 
     def unwarped(self, contexts: Sequence[Context], logits: Tensor, final: bool) -> Tensor:
         """The scores after penalties, and before a sampler's temperature and truncation."""
@@ -129,9 +158,7 @@ class Rule:
         self, processors: list[Any], contexts: Sequence[Context], scores: Tensor, final: bool
     ) -> Tensor:
         processors = [x for x in processors if final or x in self._stateless]
-        for index, processor in enumerate(processors):
-            if _starts_truncations(processors[index:]):
-                return _truncated(scores, processors[index:])
+        for processor in processors:
             if processor not in self._stateless:
                 ids = torch.cat([self._as_passed(context) for context in contexts])
                 scores = processor(ids, scores.clone())
@@ -142,13 +169,19 @@ class Rule:
                 scores = torch.cat([self._process_row(processor, context, row) for context, row in rows])
         return scores
 
-    def _noise_at(self, contexts: Sequence[Context], scores: Tensor) -> Tensor | None:
+    def _gumbel_noise(
+        self, contexts: Sequence[Context], logits: Tensor, shortlist: Tensor | None
+    ) -> Tensor | None:
+        """Its sum with the scores has a sample as its largest entry."""
         if self._seed is None:
             return None
         places = [(context.row, len(context.answer)) for context in contexts]
         for row, step in set(places) - self._noise.keys():
-            self._noise[row, step] = gumbel(self._seed, row, step, scores[0])
-        return torch.stack([self._noise[place] for place in places])
+            self._noise[row, step] = uniform_noise(self._seed, row, step, logits[0])
+        uniform = torch.stack([self._noise[place] for place in places])
+        if shortlist is not None:
+            uniform = uniform.gather(-1, shortlist)
+        return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
 
     def _as_passed(self, context: Context) -> Tensor:
         return torch.cat([self._ids[context.row], self._ids.new_tensor(context.answer)])[None]
@@ -182,15 +215,10 @@ def _for_one_row(processor: Any, prompt: Tensor) -> Any:
     return processor
 
 
-def _starts_truncations(processors: list[Any]) -> bool:
-    """Whether these are top-k and then other truncations."""
-    all_truncate = all(type(x) in _TRUNCATIONS and x.filter_value == -torch.inf for x in processors)
-    return all_truncate and len(processors) > 1 and type(processors[0]) is hf.TopKLogitsWarper
-
-
-def _truncated(scores: Tensor, truncations: list[Any]) -> Tensor:
-    """After top-k, top-p need not sort the whole vocabulary, which would cost a CPU a fifth of a sweep."""
-    values, tokens = scores.topk(min(truncations[0].top_k + _ROOM_FOR_TIES, scores.shape[-1]))
-    for truncation in truncations:
-        values = truncation(None, values)
-    return torch.full_like(scores, -torch.inf).scatter_(-1, tokens, values)
+def _shortlist_length(warpers: list[Any]) -> int:
+    """How many of the highest scores decide the token, if these are a temperature, top-k and the like."""
+    truncations = [x for x in warpers if type(x) is not hf.TemperatureLogitsWarper]
+    all_truncate = all(type(x) in _TRUNCATIONS and x.filter_value == -torch.inf for x in truncations)
+    if truncations and all_truncate and type(truncations[0]) is hf.TopKLogitsWarper:
+        return truncations[0].top_k + _ROOM_FOR_TIES
+    return 0

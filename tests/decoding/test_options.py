@@ -8,7 +8,7 @@ import transformers
 from PIL import Image
 
 import crg_kernels as crg
-from crg_kernels.decoding.rule import gumbel
+from crg_kernels.decoding.rule import uniform_noise
 from tests import checkpoint, checks, tiny
 
 INPUTS = tiny.inputs(rows=tiny.PADDED)
@@ -79,7 +79,10 @@ def test_sampling_uses_one_noise_for_both_choices(method, model, settings):
     warp = transformers.TopKLogitsWarper(7)
 
     def choose(ids, logits):
-        noise = torch.stack([gumbel(seed, row, ids.shape[1] - LENGTH, logits[row]) for row in range(2)])
+        uniform = torch.stack(
+            [uniform_noise(seed, row, ids.shape[1] - LENGTH, logits[row]) for row in range(2)]
+        )
+        noise = -(-uniform.log()).log()
         return (warp(ids, logits / 0.8) + noise).argmax(-1)
 
     torch.manual_seed(5)
