@@ -40,9 +40,32 @@ inline Matrix staged(Rows stage, Index rows, Index columns) {
   return {reinterpret_cast<const char*>(stage.data), Dtype::f32, rows, columns, stage.stride * Index(sizeof(float))};
 }
 
+// As `mix`, without its care for memory, for a stage of whole runs.
+inline void mix_staged(Rows x, Index count, Rows stage, Index height, Index columns, Rows out) {
+  Tiling{count}.for_tiles([&](Index first, auto tile) {
+    constexpr int kRows = decltype(tile)::value, kWidth = tile_width(kRows) * kLanes > kRun ? 2 : tile_width(kRows);
+    for (Index column = 0; column < columns; column += kWidth * kLanes) {
+      Vec sums[kRows][kWidth] = {};
+      _Pragma("GCC unroll 4") for (Index n = 0; n < height; ++n) {
+        Vec weights[kWidth];
+        CRG_UNROLL for (int c = 0; c < kWidth; ++c) weights[c] = in_register(load<Dtype::f32>(stage[n] + column + c * kLanes));
+        CRG_UNROLL for (int r = 0; r < kRows; ++r) {
+          CRG_UNROLL for (int c = 0; c < kWidth; ++c) sums[r][c] = fma(splat(x[first + r][n]), weights[c], sums[r][c]);
+        }
+      }
+      CRG_UNROLL for (int r = 0; r < kRows; ++r) {
+        CRG_UNROLL for (int c = 0; c < kWidth; ++c) {
+          float* const to = out[first + r] + column + c * kLanes;
+          store_lanes(to, load<Dtype::f32>(to) + sums[r][c], kLanes);
+        }
+      }
+    }
+  });
+}
+
 // Its exact products decode a few rows at a time into a stage that stays in the core's cache.
 struct FourBitWeight {
-  static constexpr Index kGrain = 1, kStageRows = 16, kStageColumns = 256, kNestedBlock = 256;
+  static constexpr Index kGrain = 1, kStageRows = 16, kStageColumns = 128, kNestedBlock = 256;
   const View &levels, &code, &absmax, &nested_levels, &nested_code, &nested_absmax, &offset;
   const Index rows = levels.shape[0], blocks = levels.shape[1], block_size = 2 * levels.shape[2];
   const Index columns = blocks * block_size;
@@ -120,7 +143,7 @@ struct FourBitWeight {
           for (Index i = start / 2; i < end / 2; i += 64) prefetch(levels.data, (n + kStageRows + s) * levels.stride[0] + i);
           decode(codebook, n + s, by_row[s], {start, end}, stage[s]);
         }
-        mix_of<Dtype::f32>(x.from(0, n - part.begin), count, staged(stage, height, end - start), out.from(0, start));
+        mix_staged(x.from(0, n - part.begin), count, stage, height, end - start, out.from(0, start));
       }
     }
   }

@@ -6,24 +6,34 @@ import torch
 
 from crg_kernels.config import CRGConfig
 from crg_kernels.decoding.sequence import Draft, Sequence
+from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.runtime.interface import Probe
 
-_DEPTH, _CANDIDATES = 8, 3
+_DEPTH = 8
 _MOST_PROBES = 16  # Of one sequence in one sweep.
 _PENDING_ROWS = 32  # All sequences' windows share them.
 _WAITING_SHARE = 0.25  # A backward pass runs once this share of the sequences waits for one.
 _DOUBTFUL_HOLDS = 0.6  # How often a draft with a close runner-up survives its check.
 
 
-class Rows(NamedTuple):
-    """What rows cost on some hardware."""
+class RowCosts(NamedTuple):
+    """What a sweep's rows cost, for some weights on some hardware."""
 
     free: int  # Up to here, most of a sweep's time is that of reading the weights.
     least_chance: float  # Of being needed, for a guess to be worth one of them.
+    candidates: int  # The most tokens of one position that a check probes.
 
-
-_ROWS = {"cuda": Rows(64, 0.02), "AVX512": Rows(8, 0.1)}
-_OTHER_ROWS = Rows(8, 0.25)
+    @classmethod
+    def of(cls, anatomy: Anatomy) -> "RowCosts":
+        if anatomy.has_experts:  # Each row reads experts of its own.
+            return cls(free=4, least_chance=0.7, candidates=1)
+        if anatomy.model.device.type != "cpu":
+            return cls(free=64, least_chance=0.02, candidates=3)
+        if getattr(anatomy.model, "is_quantized", False):  # There is less to read, and more to compute.
+            return cls(free=4, least_chance=0.35, candidates=2)
+        if torch.backends.cpu.get_cpu_capability() == "AVX512":
+            return cls(free=8, least_chance=0.1, candidates=3)
+        return cls(free=5, least_chance=0.2, candidates=2)
 
 
 class Lookahead(NamedTuple):
@@ -32,11 +42,12 @@ class Lookahead(NamedTuple):
     depth: int = 1  # The most drafts of one sequence.
     free_rows: int = 0  # With none, a gated forward carries no probes.
     least_chance: float = 1.0
+    candidates: int = 1
     margin: float = 0.0
     reach: float = 0.0
 
     @classmethod
-    def plan(cls, config: CRGConfig, seats: int, device_type: str) -> "Lookahead":
+    def plan(cls, config: CRGConfig, seats: int, anatomy: Anatomy) -> "Lookahead":
         method = config.method
         if config.lookahead != "auto":
             depth = config.lookahead
@@ -46,9 +57,7 @@ class Lookahead(NamedTuple):
             depth = max(_PENDING_ROWS // seats, 1)
         if not depth:
             return cls()
-        hardware = torch.backends.cpu.get_cpu_capability() if device_type == "cpu" else device_type
-        rows = _ROWS.get(hardware, _OTHER_ROWS)
-        return cls(depth, rows.free, rows.least_chance, method.margin, method.reach)
+        return cls(depth, *RowCosts.of(anatomy), method.margin, method.reach)
 
     def most_probes(self, seats: int) -> int:
         return max(seats, min(seats * _MOST_PROBES, self.free_rows))
@@ -83,9 +92,9 @@ class Lookahead(NamedTuple):
         if not sequence.drafts:
             return [probe]
         last = sequence.drafts[-1]
-        if self.free_rows // running > _CANDIDATES and last.acts:
+        if self.free_rows // running > self.candidates and last.acts:
             near = [token for token, gap in last.runners_up.items() if gap < self.reach]
-            tokens = [last.proposal, *near][:_CANDIDATES]
+            tokens = [last.proposal, *near][: self.candidates]
         else:  # Each row costs time, so it goes only to a token that is nearly sure.
             tokens = [last.proposal] if self._is_confident(last) else []
         return [probe._replace(token=x, is_seen=x == last.proposal) for x in tokens if not _ends(last, x)]

@@ -21,7 +21,7 @@ class Plan:
     ) -> None:
         self.anatomy, self.method, self.vocabulary = anatomy, config.method, vocabulary
         self.seats, self.keeps_routes = seats, keeps_routes
-        self.lookahead = Lookahead.plan(config, seats, anatomy.model.device.type)
+        self.lookahead = Lookahead.plan(config, seats, anatomy)
         self.lockstep = False  # Whether all sequences emit each position together.
         self.padding: int | None = None  # If set, a sequence that has ended is fed it until the longest ends.
 

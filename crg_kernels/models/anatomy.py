@@ -84,6 +84,10 @@ class Anatomy:
         return kind.__name__ in LLAMA_SHAPED_DECODERS and kind.__module__.startswith("transformers.models.")
 
     @property
+    def has_experts(self) -> bool:
+        return any(name.endswith("experts") for name, _ in self.layers[-1].named_modules())
+
+    @property
     def is_recurrent(self) -> bool:
         """Whether some of its layers have a state in place of keys and values."""
         return len(self.attention) < len(self.layers)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from crg_kernels.models import quantised
+from crg_kernels.ops import backends
 
 _PRODUCTS = (
     F.linear,
@@ -24,13 +25,14 @@ _PRODUCTS = (
     torch.bmm,
 )
 _FEW_ROWS = 4  # Up to here, converting a weight takes longer than multiplying by it.
+_FEW_QUERIES = 128  # Up to here, rearranging the keys and values takes too much of our kernel's time.
 _CHUNK_ELEMENTS = 1 << 22  # This bounds the fp32 copies.
 
 
 @contextmanager
 def prefilling(model: Any) -> Iterator[None]:
-    """Quantised weights are dequantised, as in the fused decoder, and slow 16-bit products run in fp32."""
-    with quantised.dequantising(model), widening(model):
+    """Quantised weights are dequantised, as in the fused decoder, and a CPU avoids torch's slow paths."""
+    with quantised.dequantising(model), widening(model), _tower_attention(model):
         yield
 
 
@@ -98,3 +100,39 @@ class _Widening(TorchFunctionMode):
 
         args, kwargs = tree_map_only(Tensor, widened, (args, kwargs))
         return function(*args, **kwargs).to(self._dtype)
+
+
+def _tower_attention(model: Any) -> AbstractContextManager[Any]:
+    is_faster = model.device.type == "cpu" and model.dtype == torch.bfloat16 and has_slow_bf16_attention()
+    return _TowerAttention() if is_faster else nullcontext()
+
+
+def has_slow_bf16_attention() -> bool:
+    """With bf16 instructions and no AMX, torch's attention runs at a fifth of the rate of its products."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16")) and not capabilities.get("amx_bf16")
+
+
+class _TowerAttention(TorchFunctionMode):
+    """Runs unmasked attention on our kernel."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is not F.scaled_dot_product_attention or not self._takes(args, kwargs):
+            return function(*args, **kwargs)
+        q, k, v = args
+        out = torch.empty_like(q)
+        scale = q.shape[-1] ** -0.5 if kwargs.get("scale") is None else kwargs["scale"]
+        backends.choose(q.device, q.dtype).kernels.full_attention(q, k, v, scale, out)
+        return out
+
+    def _takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        is_unmasked = kwargs.get("attn_mask") is None and not kwargs.get("is_causal")
+        if len(args) != 3 or not is_unmasked or kwargs.get("dropout_p") or torch.compiler.is_compiling():
+            return False
+        q = args[0]
+        are_alike = all(x.shape == q.shape and x.dtype == torch.bfloat16 and x.stride(-1) == 1 for x in args)
+        needs_gradient = any(x.requires_grad for x in args)
+        return are_alike and q.is_cpu and q.ndim == 4 and q.shape[2] > _FEW_QUERIES and not needs_gradient

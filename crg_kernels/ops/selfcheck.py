@@ -15,8 +15,8 @@ def check(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
         expected = _run_all(Kernels(), torch.device("cpu"), dtype, torch.float64)
         for name, got in _run_all(kernels, device, dtype, dtype).items():
             error = float((got.cpu() - expected[name]).norm() / expected[name].norm())
-            # Triton leaves the matmuls to torch, whose precision is the user's choice.
-            if not error <= (max(tolerance, 1e-2) if name.startswith("linear") else tolerance):
+            # Triton leaves the matmuls and full attention to torch, whose precision is the user's choice.
+            if not error <= (max(tolerance, 1e-2) if name.startswith(("linear", "full")) else tolerance):
                 raise BackendError(f"its {name} differs from torch's by {error:.2g}")
 
 
@@ -43,6 +43,8 @@ def _run_all(
     kernels.attention(a, result("attention", *q.shape), routes, stats)
     gradients = result("dq", *q.shape), result("dk", *k.shape), result("dv", *v.shape)
     kernels.attention_backward(a, grad, routes, stats, effects, *gradients)
+
+    kernels.full_attention(a.keys, a.values, a.keys, 0.125, result("full_attention", *a.keys.shape))
 
     x, y, weight = random(2, 64), random(2, 64), random(64, 64)
     kernels.linear(x, weight, result("linear", 2, 64), weight[0], y)

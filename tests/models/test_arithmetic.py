@@ -9,7 +9,7 @@ import crg_kernels as crg
 from crg_kernels.models import arithmetic
 from tests import checks, tiny
 
-pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
 class Products(TorchDispatchMode):
@@ -34,6 +34,7 @@ def _no_instructions(monkeypatch):
 
 @pytest.mark.parametrize("decoder", checks.DECODERS)
 @checks.over_both_main_methods
+@each_dtype
 def test_generate_multiplies_in_fp32_and_leaves_stock_alone(method, decoder, dtype):
     model, inputs = tiny.model().to(dtype), tiny.cast(tiny.inputs(), dtype)
     with checks.enable(model, decoder=decoder, backend="cpu"), Products() as ours:
@@ -43,6 +44,7 @@ def test_generate_multiplies_in_fp32_and_leaves_stock_alone(method, decoder, dty
     assert (ours.dtypes, stock.dtypes) == ({torch.float32}, {dtype})
 
 
+@each_dtype
 def test_gates_by_hand_multiply_in_fp32_and_keep_their_gradient(dtype):
     def gradient(model, inputs):
         text = torch.ones(4, 6, requires_grad=True)
@@ -57,9 +59,27 @@ def test_gates_by_hand_multiply_in_fp32_and_keep_their_gradient(dtype):
     assert checks.relative_error(got, gradient(tiny.model(), tiny.inputs())) < 0.15
 
 
+@each_dtype
 def test_a_product_is_the_exact_one_rounded_once(dtype):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2, 33, 100), (70, 100), (70,)))
     with arithmetic.widening(tiny.model().to(dtype)):
         got = F.linear(x, weight, bias)
     exact = F.linear(x.double(), weight.double(), bias.double())
     torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=1e-4)
+
+
+def test_only_a_towers_unmasked_attention_runs_on_our_kernel(monkeypatch):
+    from crg_kernels.ops.cpu import CpuKernels
+
+    model, inputs = tiny.model().bfloat16(), tiny.cast(tiny.inputs(), torch.bfloat16)
+    monkeypatch.setattr(arithmetic, "has_slow_bf16_attention", lambda: False)
+    expected = checks.gated(model, inputs, 1)
+    queries, kernel = [], CpuKernels.full_attention
+    monkeypatch.setattr(
+        CpuKernels, "full_attention", lambda *args: queries.append(args[1].shape[2]) or kernel(*args)
+    )
+    monkeypatch.setattr(arithmetic, "has_slow_bf16_attention", lambda: True)
+    monkeypatch.setattr(arithmetic, "_FEW_QUERIES", 4)
+    got = checks.gated(model, inputs, 1)
+    assert set(queries) == {17}  # The patches and the class token.
+    assert checks.relative_error(got.routes.visual, expected.routes.visual) < 0.1
