@@ -13,8 +13,8 @@ MODEL = ["--model", workload.MODELS["256M"]]
 ONE_TILE = [*MODEL, "--one-tile"]
 COMMANDS = {
     "help": ["--help"],
-    "score 100": ["score", "pope", "100.answers.jsonl", "--data", "100.jsonl"],
-    "score 100,000": ["score", "pope", "100000.answers.jsonl", "--data", "100000.jsonl"],
+    "score 100": ["score", "pope", "100.answers.jsonl", "--labels", "100.jsonl"],
+    "score 100,000": ["score", "pope", "100000.answers.jsonl", "--labels", "100000.jsonl"],
     "generate 1 token": ["generate", "0.png", *ONE_TILE, "--max-new-tokens", "1"],
     "generate": ["generate", "0.png", *ONE_TILE],
     "generate tiled": ["generate", "0.png", *MODEL],

@@ -71,38 +71,8 @@ def _interpreter():
     if find_spec("triton") is None:
         yield
         return
-    from triton.runtime import interpreter
+    from tests import interpreter
 
     with pytest.MonkeyPatch.context() as patch:
-        _allow_runtime_ranges(interpreter, patch)
-        _patch_once_a_launch(interpreter, patch)
+        interpreter.amend(patch)
         yield
-
-
-def _allow_runtime_ranges(interpreter, patch):
-    """In range(), Triton 3.6's interpreter takes int() of a one-element array, which NumPy 2.4 refuses."""
-    original = interpreter._patch_lang_tensor
-
-    def patch_tensor(tensor, scope):
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
-
-
-def _patch_once_a_launch(interpreter, patch):
-    """The interpreter spends half its time patching triton.language again on every call of a helper."""
-    launch, patch_language, done = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
-
-    def fresh_launch(*args, **kwargs):
-        done.clear()
-        return launch(*args, **kwargs)
-
-    def patch_if_new(function):
-        if function.__module__ in done:
-            return None
-        done.add(function.__module__)
-        return patch_language(function)
-
-    patch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
-    patch.setattr(interpreter, "_patch_lang", patch_if_new)

@@ -17,7 +17,8 @@ from tests.ops.harness import FULL
 
 pytest.importorskip("triton", reason="Triton is installed only on Linux")
 
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # The most that one program may have.
+# The most that one program may have, by compute capability.
+SHARED_BYTES = {sm: 1024 * size for sm, size in {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()}
 ROOT = Path(__file__).parents[2]
 
 
@@ -46,6 +47,14 @@ def test_what_the_kernels_cannot_take_is_refused(triton_target):
         triton_target.kernels.swiglu(x.T, x, make.nan(4, 4))
 
 
+def test_the_interpreter_catches_an_access_outside_a_tensor(triton_target):
+    if not triton_target.interpreted:
+        pytest.skip("it takes the interpreter")
+    x = torch.ones(4, 8)
+    with pytest.raises(Exception, match="went outside its tensors"):
+        triton_target.kernels.scale(x[:2], 2.0, x[2:3])
+
+
 def _attention(capability, dtype, size, heads, kv_heads, rows, **options):
     shape = {"size": size, "heads": heads, "kv_heads": kv_heads, "rows": rows}
     return {"capability": capability, "op": "attention", "dtype": dtype, **shape, **options}
@@ -60,13 +69,18 @@ def _jobs():
     yield _attention(90, "bfloat16", 128, 28, 4, 1, lengths=[1024, 0, 1, 4, 77])
     yield _attention(89, "float16", 256, 8, 4, 1, softcap=50.0, indexed=True)
     yield _attention(80, "float32", 64, 15, 5, 1)
+    yield _attention(75, "float16", 128, 28, 4, 4)
+    yield _attention(120, "bfloat16", 128, 32, 8, 8)
     yield _rowwise(90, "bfloat16", 4096, 128)
     yield {"capability": 90, "op": "quantised", "dtype": "bfloat16", "width": 1024}
     yield {"capability": 90, "op": "experts", "dtype": "bfloat16", "rows": 8}
     yield {"capability": 90, "op": "recurrent", "dtype": "bfloat16"}
     if FULL:
         for capability, dtype in product(SHARED_BYTES, ("float32", "float16", "bfloat16")):
+            if (capability, dtype) == (75, "bfloat16"):
+                continue  # That card has no bf16.
             yield _rowwise(capability, dtype, 8192, 80)
+            yield {"capability": capability, "op": "quantised", "dtype": dtype, "width": 1024}
             yield {"capability": capability, "op": "experts", "dtype": dtype, "rows": 64}
             yield {"capability": capability, "op": "recurrent", "dtype": dtype}
             for size in (16, 32, 64, 80, 96, 128, 256, 512):
@@ -96,6 +110,6 @@ def test_kernels_compile_once_and_fit_the_card(compiled, name):
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= SHARED_BYTES[job["capability"]], kernel
-        if kernel["kernel"].endswith("_split"):
+        if kernel["kernel"].endswith("_split") and job["capability"] >= 80:
             assert kernel["pipelined"], kernel
             assert kernel["tensor_cores"] == (job["dtype"] != "float32"), kernel  # In fp32 they mean TF32.

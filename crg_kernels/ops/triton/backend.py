@@ -41,10 +41,12 @@ _TILES_32 = {
     512: [_Tile(4, 16, 8, 2)],
 }
 
-# For quantised weights, by whether the product is transposed. A tile has 32 or more bytes of each weight row.
+# For quantised weights, by whether the product runs on the tensor cores, and whether it is transposed.
 _PRODUCT_TILES = {
-    False: {"ROWS": 16, "OUTPUTS": 16, "DEPTH": 128},
-    True: {"ROWS": 16, "OUTPUTS": 64, "DEPTH": 32},
+    (True, False): {"ROWS": 16, "OUTPUTS": 16, "DEPTH": 128},
+    (True, True): {"ROWS": 16, "OUTPUTS": 64, "DEPTH": 32},
+    (False, False): {"ROWS": 4, "OUTPUTS": 16, "DEPTH": 32},
+    (False, True): {"ROWS": 4, "OUTPUTS": 64, "DEPTH": 16},
 }
 
 
@@ -213,7 +215,7 @@ class TritonKernels(ExpertLaunches, RecurrentLaunches):
             *(view(weight.levels.flatten(1)), weight.absmax.contiguous(), code, nested),
             *(len(x), tuple(weight.shape)),
         )
-        tile = _PRODUCT_TILES[transposed]
+        tile = _PRODUCT_TILES[self.card(x.device).has_tensor_cores_for(x.dtype), transposed]
         grid = cdiv(len(x), tile["ROWS"]), cdiv(out.shape[1], tile["OUTPUTS"])
         meta = {"BLOCK_SIZE": block_size, "TRANSPOSED": transposed, **tile, **ALL_REGISTERS}
         self.launch(quantised.product, grid, x.device, *args, **meta)
