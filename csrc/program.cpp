@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
-#include <condition_variable>
-#include <mutex>
 #include <stdexcept>
 #include <utility>
+
+#include "threads.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -48,46 +47,6 @@ struct alignas(64) CacheLine { float floats[16]; };
 
 }  // namespace
 
-// OpenMP's barrier spins for milliseconds. On a busy machine the thread that it waits for often has no
-// core, and the spinning uses up the waiter's own turn. This one soon sleeps, and so hands its core over.
-class Barrier {
- public:
-  void wait(Index threads) {
-    const unsigned round = round_;
-    if (++arrived_ == threads) return release();
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
-    for (int spins = 1; round_ == round; ++spins) {
-      if (spins % 32 == 0 && std::chrono::steady_clock::now() > deadline) return sleep(round);
-#ifdef __SSE2__
-      _mm_pause();
-#endif
-    }
-  }
-
- private:
-  static constexpr std::chrono::microseconds kPatience{100};  // Several times what waking a thread costs.
-
-  void release() {
-    arrived_ = 0;
-    ++round_;
-    if (!sleepers_) return;
-    { const std::lock_guard lock(mutex_); }  // A sleeper that has not seen the new round is now waiting.
-    woken_.notify_all();
-  }
-
-  void sleep(unsigned round) {
-    std::unique_lock lock(mutex_);
-    ++sleepers_;
-    woken_.wait(lock, [&] { return round_ != round; });
-    --sleepers_;
-  }
-
-  alignas(64) std::atomic<Index> arrived_{0};
-  std::atomic<unsigned> round_{0}, sleepers_{0};
-  std::mutex mutex_;
-  std::condition_variable woken_;
-};
-
 void Team::wait() const { barrier->wait(size); }
 
 std::vector<std::string> instruction_sets() {
@@ -121,6 +80,7 @@ void Program::run(int threads) const {
   if (Index(lines.size()) * 16 <= floats) lines.resize(floats / 16 + 1);
   float* const scratch = reinterpret_cast<float*>(lines.data());
   Barrier barrier;
+  std::atomic<int> first_core{current_core()};  // Where the team's first thread is.
 
 #pragma omp parallel num_threads(threads)
   {
@@ -131,6 +91,8 @@ void Program::run(int threads) const {
     const Team team{0, 1, scratch, &barrier};
 #endif
     for (const Call& call : calls_) {
+      if (team.rank && current_core() == first_core) leave_core(first_core, team.size);
+      if (!team.rank && current_core() != first_core) first_core = current_core();
       call.kernel->run(call.arguments, team);
       team.wait();
     }

@@ -18,7 +18,9 @@ from tests.ops.harness import FULL
 pytest.importorskip("triton", reason="Triton is installed only on Linux")
 
 # The most that one program may have, by compute capability.
-SHARED_BYTES = {sm: 1024 * size for sm, size in {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()}
+SHARED_BYTES = {
+    sm: 1024 * size for sm, size in {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+}
 ROOT = Path(__file__).parents[2]
 
 
@@ -52,7 +54,7 @@ def test_the_interpreter_catches_an_access_outside_a_tensor(triton_target):
         pytest.skip("it takes the interpreter")
     x = torch.ones(4, 8)
     with pytest.raises(Exception, match="went outside its tensors"):
-        triton_target.kernels.scale(x[:2], 2.0, x[2:3])
+        triton_target.kernels.scale(x[:3], 2.0, x.clone()[:2])
 
 
 def _attention(capability, dtype, size, heads, kv_heads, rows, **options):
