@@ -94,6 +94,10 @@ def rowwise(kernels, dtype, width, size):
     kernels.geglu_backward(out, x, y, x, y)
     kernels.scale(x, 0.5, out, accumulate=True)
     entries, cache = torch.empty(2, 2, size, dtype=dtype), torch.empty(1, 2, 16, size, dtype=dtype)
+    kernels.rms_norm(x, y[0], 1e-6, out, added_before=y)
+    kernels.rms_norm(x, y[0], 1e-6, out, added_after=y)
+    angles, places = torch.empty(2, 2, size // 2), torch.empty(2, 2, dtype=torch.int32)
+    kernels.rope_and_store(x[:, : 14 * size], entries, entries, *angles, cache, cache, *places)
     kernels.store_entries(entries, entries, cache, cache, *torch.empty(2, 2, dtype=torch.int32))
 
 

@@ -107,7 +107,7 @@ def test_kernels_compile_once_and_fit_the_card(compiled, name):
     job, kernels = JOBS[name], compiled[name]
     assert (
         len(kernels)
-        == {"attention": 6, "rowwise": 9, "quantised": 6, "experts": 9, "recurrent": 7}[job["op"]]
+        == {"attention": 6, "rowwise": 12, "quantised": 6, "experts": 9, "recurrent": 7}[job["op"]]
     )
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel

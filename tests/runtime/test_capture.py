@@ -74,7 +74,7 @@ def test_captured_regions_never_sync_and_replay_the_same_ops(name, backend, step
             assert reads.count == 0
             traces.append(trace.ops)
             assert traces[-1] == traces[0]
-            replays[getattr(region, "func", region).__name__] += 1
+            replays[id(traces)] += 1
             run()
 
         return replay
@@ -83,7 +83,8 @@ def test_captured_regions_never_sync_and_replay_the_same_ops(name, backend, step
     inputs = tiny.inputs(name)
     got = checks.gated(model, inputs, steps, {"backend": backend, "decoder": "fused"})
     checks.assert_same(got, checks.reference(model, inputs, steps))
-    assert replays["backward"] >= 2
+    assert len(replays) >= 3  # The lower layers, the upper ones and the backward pass.
+    assert max(replays.values()) >= 2
 
 
 @pytest.mark.parametrize("rows", [tiny.ONE, tiny.PADDED], ids=len)

@@ -104,6 +104,24 @@ class TritonKernels(ExpertLaunches, RecurrentLaunches):
         args = *map(view, (k, v, keys, values)), seats, positions
         self.launch(rowwise.store_entries, k.shape[:2], k.device, *args, SIZE=k.shape[2])
 
+    def rope_and_store(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        seats: Tensor,
+        positions: Tensor,
+    ) -> None:
+        """`rope` on whole heads of q [N, H * D] and of k, and then `store_entries`."""
+        group = q.shape[1] // k.shape[1:].numel()
+        args = *map(view, (q, k, v, cos, sin, keys, values)), seats, positions
+        meta = {"GROUP": group, "MEMBERS": next_power_of_2(group), "HALF": cos.shape[1]}
+        self.launch(rowwise.rope_and_store, k.shape[:2], k.device, *args, **meta)
+
     def linear(
         self,
         x: Tensor,
@@ -123,9 +141,20 @@ class TritonKernels(ExpertLaunches, RecurrentLaunches):
         else:
             super().linear_backward(grad, weight, out, accumulate)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, offset: float = 0.0) -> None:
+    def rms_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        offset: float = 0.0,
+        added_before: Tensor | None = None,
+        added_after: Tensor | None = None,
+    ) -> None:
+        """The last two are for `folding`. The first of them is added to x in place."""
         grid, meta = _norm_plan(x, weight)
-        args = view(x), *view(weight), float(eps), float(offset), view(out)
+        added = optional_view(added_before), optional_view(added_after)
+        args = view(x), *view(weight), float(eps), float(offset), view(out), *added
         self.launch(rowwise.rms_norm, grid, x.device, *args, **meta)
 
     def rms_norm_backward(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from contextvars import copy_context
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,10 @@ import triton
 from torch import Tensor
 
 from crg_kernels.errors import InputError
+from crg_kernels.ops.calls import Region, make_calls, recorded
 from crg_kernels.ops.contract import Kernels
+from crg_kernels.ops.graphs import GraphMemory
+from crg_kernels.ops.triton.folding import folded
 
 # Left to itself, ptxas spills a few values to make room for programs that we never launch.
 ALL_REGISTERS = {} if torch.version.hip else {"maxnreg": 255}
@@ -46,7 +49,12 @@ class Launcher(Kernels):
     def card(self, device: torch.device) -> Card:
         return _cuda_card(device) if device.type == "cuda" else _INTERPRETER
 
-    def compile(self, regions: Iterable[Callable[[Kernels], None]], device: torch.device) -> None:
+    def capture(
+        self, region: Region, device: torch.device, memory: GraphMemory | None = None
+    ) -> Callable[[], None]:
+        return super().capture(_folded(region), device, memory)
+
+    def compile(self, regions: Iterable[Region], device: torch.device) -> None:
         if device.type != "cuda":
             return
         compiling: Any = copy.copy(self)
@@ -55,7 +63,7 @@ class Launcher(Kernels):
         def compile_in_parallel() -> None:
             with torch.cuda.device(device), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
                 for region in regions:
-                    region(compiling)
+                    _folded(region)(compiling)
 
         copy_context().run(compile_in_parallel)  # After an error, Triton would stay in that mode.
 
@@ -66,6 +74,10 @@ class Launcher(Kernels):
         if all(grid):
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                 kernel[grid](*args, **meta)
+
+
+def _folded(region: Region) -> Region:
+    return partial(make_calls, list(folded(recorded(region))))
 
 
 def view(x: Tensor) -> tuple[Any, ...]:

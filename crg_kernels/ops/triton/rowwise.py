@@ -8,6 +8,7 @@ from crg_kernels.ops.triton.primitives import (
     load,
     load_rows,
     load_vector,
+    rounded,
     sigmoid,
     store,
     store_rows,
@@ -21,18 +22,33 @@ def _part(x: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _normalised(x: tl.tuple, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    group = load_vector(_part(x, WIDTH), WIDTH)
+def _normalised(group: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     inverse = tl.rsqrt(tl.sum(group * group, 0) / WIDTH + eps)
     return group * inverse, inverse
 
 
 @triton.jit
 def rms_norm(
-    x: tl.tuple, weight: tl.tensor, eps: tl.tensor, offset: tl.tensor, out: tl.tuple, WIDTH: tl.constexpr
+    x: tl.tuple,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    out: tl.tuple,
+    added_before: tl.tuple,
+    added_after: tl.tuple,
+    WIDTH: tl.constexpr,
 ) -> None:
-    unit, _ = _normalised(x, eps, WIDTH)
-    store_vector(_part(out, WIDTH), unit * (offset + load_vector(weight, WIDTH)), WIDTH)
+    group = load_vector(_part(x, WIDTH), WIDTH)
+    if added_before is not None:
+        group += load_vector(_part(added_before, WIDTH), WIDTH)
+        group = rounded(group, x[0].dtype.element_ty).to(tl.float32)  # As a row that joins here will read it.
+        tl.debug_barrier()  # The thread that reads an element need not be its writer.
+        store_vector(_part(x, WIDTH), group, WIDTH)
+    unit, _ = _normalised(group, eps, WIDTH)
+    result = unit * (offset + load_vector(weight, WIDTH))
+    if added_after is not None:
+        result += load_vector(_part(added_after, WIDTH), WIDTH)
+    store_vector(_part(out, WIDTH), result, WIDTH)
 
 
 @triton.jit
@@ -46,7 +62,7 @@ def rms_norm_backward(
     WIDTH: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    unit, inverse = _normalised(x, eps, WIDTH)
+    unit, inverse = _normalised(load_vector(_part(x, WIDTH), WIDTH), eps, WIDTH)
     g = load_vector(_part(grad, WIDTH), WIDTH) * (offset + load_vector(weight, WIDTH))
     dx = inverse * (g - unit * (tl.sum(g * unit, 0) / WIDTH))
     if ACCUMULATE:
@@ -68,13 +84,23 @@ def rope(
     row = (tl.program_id(0),)
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     starts, exists = at(x, row) + head * HEAD_SIZE, head < heads
+    _rotate(
+        starts, exists, load_vector(at(cos, row), HALF), load_vector(at(sin, row), HALF) * direction, HALF
+    )
+
+
+@triton.jit
+def _rotate(
+    starts: tl.tensor, exists: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr
+) -> tl.tuple:
+    """Some heads, in place. It also returns their two halves."""
     low = load_rows(starts, exists, HALF).to(tl.float32)
     high = load_rows(starts + HALF, exists, HALF).to(tl.float32)
-    c = load_vector(at(cos, row), HALF)[None, :]
-    s = load_vector(at(sin, row), HALF)[None, :] * direction
-    tl.debug_barrier()  # This works in place, and the thread that reads an element need not be its writer.
-    store_rows(starts, low * c - high * s, exists, HALF)
-    store_rows(starts + HALF, high * c + low * s, exists, HALF)
+    low, high = low * cos[None, :] - high * sin[None, :], high * cos[None, :] + low * sin[None, :]
+    tl.debug_barrier()  # The thread that reads an element need not be its writer.
+    store_rows(starts, low, exists, HALF)
+    store_rows(starts + HALF, high, exists, HALF)
+    return low, high
 
 
 @triton.jit
@@ -209,3 +235,32 @@ def multiply(
         _put(d_gate, d_factor * factor * sigmoid(-g) if SIGMOID else d_factor, groups, BLOCK)
         values = gradient
     store(at(out, row) + column, factor[:, None] * values, mask)
+
+
+@triton.jit
+def rope_and_store(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    cos: tl.tuple,
+    sin: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    seats: tl.tensor,
+    positions: tl.tensor,
+    GROUP: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
+    """Program (row, KV head) takes that head's queries, key and value."""
+    row, head = tl.program_id(0), tl.program_id(1)
+    c, s = load_vector(at(cos, (row,)), HALF), load_vector(at(sin, (row,)), HALF)
+    member, one = tl.arange(0, MEMBERS), tl.arange(0, 1)
+    _rotate(at(q, (row,)) + (head * GROUP + member) * (2 * HALF), member < GROUP, c, s, HALF)
+    low, high = _rotate(at(k, (row, head)) + one, one == 0, c, s, HALF)
+    position = tl.load(positions + row)
+    if position >= 0:
+        place = (tl.load(seats + row), head, position)
+        store_rows(at(keys, place) + one, low, one == 0, HALF)
+        store_rows(at(keys, place) + HALF + one, high, one == 0, HALF)
+        store_vector(at(values, place), load_vector(at(v, (row, head)), 2 * HALF), 2 * HALF)

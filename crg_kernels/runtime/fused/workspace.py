@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
-from operator import itemgetter, methodcaller
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from crg_kernels import meter
 from crg_kernels.ops import Kernels
+from crg_kernels.ops.calls import Region, make_calls, recorded
 from crg_kernels.ops.graphs import GraphMemory
 from crg_kernels.runtime.fused.cache import KeyValueCache, elements_per_position
 from crg_kernels.runtime.fused.passes import Passes, Sizes
@@ -20,7 +19,6 @@ from crg_kernels.runtime.fused.stack import Stack
 # Capturing a CUDA graph is slow and spare rows are free, so there row counts are padded.
 PADDING_DEVICES = ("cuda",)
 _FEW_ROWS = 8
-Region = Callable[[Kernels], None]
 
 
 class Workspace(Passes):
@@ -130,23 +128,10 @@ def _capture_timing_effects(
     kernels: Kernels, region: Region, device: torch.device, memory: GraphMemory
 ) -> Callable[[], None]:
     """Capture a region in pieces, so that a profile can time the kernel that yields the effects."""
-    calls: list[methodcaller] = []
-    phases: list[str] = []
-
-    class Recorder:
-        def __getattr__(self, kernel: str) -> Any:
-            phases.append("effects" if kernel == "attention_backward" else "gradient")
-            return lambda *args, **kwargs: calls.append(methodcaller(kernel, *args, **kwargs))
-
-    def replay(group: list[methodcaller], kernels: Kernels) -> None:
-        for call in group:
-            call(kernels)
-
-    region(Recorder())  # type: ignore[arg-type]
     pieces = []
-    for phase, group in groupby(zip(phases, calls, strict=True), itemgetter(0)):
-        piece = partial(replay, [call for _, call in group])
-        pieces.append((phase, kernels.capture(piece, device, memory)))
+    for is_effects, calls in groupby(recorded(region), lambda call: call.kernel == "attention_backward"):
+        piece = kernels.capture(partial(make_calls, list(calls)), device, memory)
+        pieces.append(("effects" if is_effects else "gradient", piece))
 
     def run() -> None:
         for name, piece in pieces:
