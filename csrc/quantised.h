@@ -2,7 +2,7 @@
 #pragma once
 
 #include "linear.h"
-#include "nibbles.h"
+#include "whole_numbers.h"
 
 namespace crg {
 namespace {
@@ -12,19 +12,30 @@ struct Int8Weight {
   const Matrix levels;
   const Row absmax;
   const Index rows = levels.rows, columns = levels.columns;
+  const bool may_round;  // Only the forward asks.
 
-  Int8Weight(const View* tensors, const double*) : levels(matrix(tensors[0])), absmax(row(tensors[1])) {}
+  Int8Weight(const View* tensors, const double* scalars)
+      : levels(matrix(tensors[0])), absmax(row(tensors[1])), may_round(scalars[0] != 0) {}
 
-  Index own_floats(Index) const { return 0; }
+  Index own_floats(Index count) const { return count * columns; }
 
-  void multiply(Rows x, Index count, Range part, Rows out, float*) const {
-    dots_of<Dtype::i8>(x, count, levels.slice(part.begin, part.end), out);
+  void multiply(Rows x, Index count, Range part, Rows out, float* own) const {
+    multiply_levels(x, count, levels.slice(part.begin, part.end), out, own);
     rescale(out, count, part);
   }
 
   void transposed(Rows x, Index count, Range part, Rows out, float*) const {
     rescale(x, count, part);
     mix_of<Dtype::i8>(x, count, levels.slice(part.begin, part.end), out);
+  }
+
+  void multiply_levels(Rows x, Index count, const Matrix& part, Rows out, [[maybe_unused]] float* own) const {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // With vectors twice as wide, fp32 takes no more instructions.
+    if (may_round && columns % kWholeRun == 0) {
+      return whole_dots(WholeBytes{}, x, count, part, [](Index) { return NoScale{}; }, out, own);
+    }
+#endif
+    dots_of<Dtype::i8>(x, count, part, out);
   }
 
   void rescale(Rows x, Index count, Range part) const {
@@ -101,7 +112,12 @@ struct FourBitWeight {
   void multiply(Rows x, Index count, Range part, Rows out, float* own) const {
     float* const rest = own + kStageRows * whole_lines(blocks);
 #ifdef __AVX2__
-    if (may_round && block_size % kWholeRun == 0) return multiply_rounded(x, count, part, out, own, rest);
+    if (may_round && block_size % kWholeRun == 0) {
+      const int shift = __builtin_ctzll(block_size / kWholeRun);
+      const auto scale_of = [&](Index n) { return BlockScale{scales(part.begin + n, own), shift}; };
+      const Matrix whole{levels.data, levels.dtype, rows, columns, levels.stride[0]};
+      return whole_dots(WholeNibbles(floats_of(code)), x, count, whole.slice(part.begin, part.end), scale_of, out, rest);
+    }
 #endif
     const Codebook codebook(floats_of(code));
     const Rows stage{rest, columns + 16};
@@ -111,24 +127,6 @@ struct FourBitWeight {
       dots_of<Dtype::f32>(x, count, staged(stage, height, columns), out.from(0, n - part.begin));
     }
   }
-
-#ifdef __AVX2__
-  void multiply_rounded(Rows x, Index count, Range part, Rows out, float* buffer, float* rest) const {
-    const WholeCodebook codebook(floats_of(code));
-    const Rows rounded{rest, columns};
-    for (Index r = 0; r < count; ++r) codebook.round(x[r], columns, rounded[r]);
-    const Tiling tiling{count};
-    const Index depth = tiling.tiles == 1 ? rows : kStageRows;
-    for (Index start = part.begin; start < part.end; start += depth) {
-      tiling.for_tiles([&](Index r, auto tile) {
-        for (Index n = start; n < min(start + depth, part.end); ++n) {
-          codebook.dot<decltype(tile)::value>(rounded.from(r), address(levels, n), scales(n, buffer), columns,
-                                              block_size, out.from(r, n - part.begin));
-        }
-      });
-    }
-  }
-#endif
 
   void transposed(Rows x, Index count, Range part, Rows out, float* own) const {
     const Codebook codebook(floats_of(code));

@@ -109,7 +109,7 @@ inline const std::map<std::string, Signature>& signatures() {
                           {"seats", "N", Accepts::i32}, {"positions", "N", Accepts::i32}}}},
       {"linear", linear(plain)},
       {"linear_backward", linear_backward(plain)},
-      {"int8_linear", linear(int8)},
+      {"int8_linear", linear(int8, nullptr, 1)},
       {"int8_linear_backward", linear_backward(int8)},
       {"four_bit_linear", linear(four_bit, four_bit_fits, 1)},
       {"four_bit_linear_backward", linear_backward(four_bit, four_bit_fits)},

@@ -33,12 +33,12 @@ def is_quantised(module: nn.Module) -> bool:
     return type(module).__module__ == "bitsandbytes.nn.modules" and type(module).__name__ in LAYERS
 
 
-def weight_of(module: Any) -> QuantisedWeight | None:
-    """Views of a quantised layer's tensors, unless they are in a form that we do not read."""
+def weight_of(module: Any, dtype: torch.dtype) -> QuantisedWeight | None:
+    """Views of a layer's tensors, unless we do not read their form. `dtype` is the model's."""
     if type(module).__name__ == "Linear8bitLt":
         absmax = module.state.SCB if getattr(module.weight, "SCB", None) is None else module.weight.SCB
         is_ready = absmax is not None and module.weight.dtype == torch.int8
-        return Int8Weight(module.weight.data, absmax) if is_ready else None
+        return Int8Weight(module.weight.data, absmax, dtype) if is_ready else None
     state = getattr(module.weight, "quant_state", None)
     if state is None or module.in_features % state.blocksize:
         return None
@@ -53,7 +53,7 @@ def weight_of(module: Any) -> QuantisedWeight | None:
         nested = NestedAbsmax(state.state2.code, state.state2.absmax, state.offset.view(1))
     elif state.absmax.dtype != torch.float32:
         return None
-    return FourBitWeight(levels.view(rows, -1, pairs), code, state.absmax.view(rows, -1), nested, state.dtype)
+    return FourBitWeight(levels.view(rows, -1, pairs), code, state.absmax.view(rows, -1), nested, dtype)
 
 
 class DequantisingForward:
@@ -64,7 +64,7 @@ class DequantisingForward:
 
     def __call__(self, x: Tensor) -> Tensor:
         module = self._module
-        weight = weight_of(module) if _is_dequantising.get() else None
+        weight = weight_of(module, x.dtype) if _is_dequantising.get() else None
         if weight is None:
             return type(module).forward(module, x)
         if isinstance(weight, FourBitWeight):  # bitsandbytes has a kernel for this one.

@@ -91,7 +91,7 @@ class CpuKernels(Kernels):
         residual: Tensor | None = None,
     ) -> None:
         kernel, tensors = _linear_kernel(weight)
-        may_round = [weight.dtype.itemsize == 2] if isinstance(weight, FourBitWeight) else []
+        may_round = [weight.dtype.itemsize == 2] if isinstance(weight, Int8Weight | FourBitWeight) else []
         self._launch(kernel, (x, out, bias, residual, *tensors), *may_round)
 
     def linear_backward(self, grad: Tensor, weight: Weight, out: Tensor, accumulate: bool = False) -> None:
@@ -197,8 +197,8 @@ class CpuKernels(Kernels):
 def _linear_kernel(weight: Weight) -> tuple[str, tuple[Tensor | None, ...]]:
     """The kernel for this kind of weight, and the weight's tensors as it takes them."""
     match weight:
-        case Int8Weight():
-            return "int8_linear", weight
+        case Int8Weight(levels, absmax):
+            return "int8_linear", (levels, absmax)
         case RepackedWeight():
             return "repacked_linear", weight
         case FourBitWeight(levels, code, absmax, nested):

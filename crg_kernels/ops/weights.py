@@ -14,6 +14,7 @@ NESTED_BLOCK = 256
 class Int8Weight(NamedTuple):
     levels: Tensor  # [O, I] int8
     absmax: Tensor  # [O] fp32: what a level of 127 stands for.
+    dtype: torch.dtype  # The model's. If that has 16 bits, a kernel may round its operands to 15.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,7 +43,7 @@ class FourBitWeight(NamedTuple):
     code: Tensor  # [16] fp32
     absmax: Tensor  # [O, block] fp32, or uint8 if it is nested.
     nested: NestedAbsmax | None
-    dtype: torch.dtype  # The model's. If that has 16 bits, a kernel may round its operands to 15.
+    dtype: torch.dtype  # As in Int8Weight.
 
     @property
     def shape(self) -> tuple[int, ...]:

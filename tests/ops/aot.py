@@ -102,7 +102,7 @@ def rowwise(kernels, dtype, width, size):
 
 
 def quantised(kernels, dtype, width):
-    int8, plain, _, nested, _ = quantised_weights(Tensors("cpu", dtype), dtype, width, width)
+    int8, _, plain, _, nested, _ = quantised_weights(Tensors("cpu", dtype), dtype, width, width)
     for rows in (2, 16):
         x, out = torch.empty(2, rows, width, dtype=dtype)
         for weight in (int8, plain, nested):

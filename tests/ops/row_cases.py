@@ -76,7 +76,8 @@ def quantised_weights(make, dtype, rows, columns):
     nested = NestedAbsmax(10 * sizes(256), sizes(runs), sizes(1))
     panels = -(-rows // 32)
     return [
-        Int8Weight(levels(rows, columns).view(torch.int8), sizes(rows)),
+        Int8Weight(levels(rows, columns).view(torch.int8), sizes(rows), dtype),
+        Int8Weight(levels(rows, 64 * blocks(64)).view(torch.int8), sizes(rows), dtype),
         FourBitWeight(levels(rows, blocks(64), 32), code, sizes(rows, blocks(64)), None, dtype),
         FourBitWeight(levels(rows, blocks(32), 16), code, sizes(rows, blocks(32)), None, dtype),
         FourBitWeight(levels(rows, blocks(128), 64), code, levels(rows, blocks(128)), nested, dtype),

@@ -91,7 +91,7 @@ def test_a_row_of_a_quantised_product_ignores_its_neighbours(cpu, dtype, set_thr
 
 
 def test_a_quantised_weight_whose_parts_do_not_fit_is_refused(cpu):
-    _, plain, _, nested, repacked = quantised_weights(
+    _, _, plain, _, nested, repacked = quantised_weights(
         Tensors(cpu.device, torch.float32), torch.float32, 320, 128
     )
     for weight in (

@@ -91,7 +91,7 @@ def test_the_other_backends(folder, kind, backend):
     model = load(folder, **KINDS[kind])
     layer = model.get_decoder().layers[0].mlp.up_proj
     x, out = torch.randn(3, layer.in_features), torch.empty(3, layer.out_features)
-    crg.ops.kernels(backend, x.device, x.dtype).linear(x, quantised.weight_of(layer), out)
+    crg.ops.kernels(backend, x.device, x.dtype).linear(x, quantised.weight_of(layer, x.dtype), out)
     torch.testing.assert_close(out, dequantised(folder, model).get_decoder().layers[0].mlp.up_proj(x))
 
 

@@ -31,7 +31,8 @@ _ACTIVATION_KERNELS = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh":
 class Graph:
     """Each method appends the operations of one module, and returns their result."""
 
-    def __init__(self, hidden_size: int, norm_offset: float, windows: list[int]) -> None:
+    def __init__(self, hidden_size: int, norm_offset: float, windows: list[int], dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._norm_offset, self._windows = norm_offset, windows
         self.inputs = [Value(hidden_size)]  # The embedding, and then any other that a token has.
         self.layer_inputs: list[Value] = []
@@ -168,7 +169,7 @@ class Graph:
         return self._add(op)
 
     def _product(self, module: Any, x: Value, residual: Value | None = None, is_fp32: bool = False) -> Value:
-        weight = quantised.weight_of(module) if quantised.is_quantised(module) else module.weight
+        weight = quantised.weight_of(module, self._dtype) if quantised.is_quantised(module) else module.weight
         if weight is None:
             raise NotFusable(f"its {type(module).__name__} keeps its weight in a form that no kernel reads")
         return self._add(Linear((x,), Value(weight.shape[0], is_fp32), residual, weight, module.bias))

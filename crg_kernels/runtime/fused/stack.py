@@ -98,7 +98,7 @@ class Stack:
     def _graph(self, anatomy: Anatomy) -> Graph:
         config = self._decoder.config
         windows = [getattr(layer, "sliding_window", 0) for layer in DynamicCache(config=config).layers]
-        graph = Graph(config.hidden_size, self._family.norm_offset, windows)
+        graph = Graph(config.hidden_size, self._family.norm_offset, windows, self.dtype)
         hidden = graph.inputs[0]
         graph.start_stage()
         graph.layer_inputs = self._family.layer_inputs(graph, self._decoder, hidden)
