@@ -43,7 +43,6 @@ def _prepared(size, dtype):
     workload.encode_images_once(model)
     model.generation_config.eos_token_id = None  # Every answer has the full length.
     methods = timing.runners(model, PAPER) | {
-        "general": timing.gated_runner(model, PAPER.replace(decoder="general")),
         "default": timing.gated_runner(model, crg.CRGConfig(), processor),
         "own": timing.gated_runner(model, crg.CRGConfig(method=LargestText())),
     }
@@ -64,6 +63,11 @@ def warm(methods, inputs, **options):
     race(methods, inputs, {"gated": 32}, **options)
 
 
+def natural_end(model):
+    """The option that lets an answer end. Past its end a model may loop, which would flatter the guesses."""
+    return {"eos_token_id": transformers.GenerationConfig.from_pretrained(model.name_or_path).eos_token_id}
+
+
 def against_stock(times):
     return times | {
         f"stock / {name}": times["stock"] / time for name, time in times.items() if name != "stock"
@@ -78,7 +82,8 @@ def milliseconds(methods, inputs, tokens, **options):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_the_headline(compare, photos, size, sampler):
     """Both methods beside one stock run, with another prompt in each round."""
-    _, methods, ask = prepared(size)
+    model, methods, ask = prepared(size)
+    options = SAMPLERS[sampler] | natural_end(model)
     tokens = dict.fromkeys(("stock", "default", "gated"), TOKENS)
     if sampler == "greedy":
         tokens["ungated"] = TOKENS
@@ -87,7 +92,7 @@ def test_the_headline(compare, photos, size, sampler):
 
     def one_round(index):
         inputs = ask([photos[index]], prompt=workload.PROMPTS[index])
-        return against_stock(milliseconds(methods, inputs, tokens, **SAMPLERS[sampler]))
+        return against_stock(milliseconds(methods, inputs, tokens, **options))
 
     compare(one_round, len(workload.PROMPTS))
 
@@ -140,10 +145,11 @@ def test_lora(compare, photos, size):
         "gated": timing.gated_runner(model, PAPER),
     }
     milliseconds(methods, ask(photos[:1]), {"default": 8, "gated": 8})
+    tokens = {"stock": 32, "default": TOKENS, "gated": TOKENS}
 
     def one_round(index):
         inputs = ask([photos[index]], prompt=workload.PROMPTS[index])
-        return against_stock(milliseconds(methods, inputs, {"stock": 32, "default": TOKENS, "gated": TOKENS}))
+        return against_stock(milliseconds(methods, inputs, tokens, **natural_end(model)))
 
     compare(one_round, len(workload.PROMPTS))
 
@@ -173,6 +179,31 @@ def test_under_load(compare, photos, processes):
         return {f"{name}, times slower": loaded[name] / quiet[name] for name in tokens}
 
     compare(one_round, 3)
+
+
+def test_the_other_methods(compare, photos):
+    """And both main methods on the general decoder."""
+    model, methods, ask = prepared("256M")
+    processor = transformers.AutoProcessor.from_pretrained(model.name_or_path)
+    configs = {name: crg.CRGConfig(method=name) for name in ("vcd", "pai", "random-heads")}
+    configs |= {
+        "general default": crg.CRGConfig(decoder="general"),
+        "general paper": PAPER.replace(decoder="general"),
+    }
+    methods = methods | {
+        name: timing.gated_runner(model, config, processor) for name, config in configs.items()
+    }
+    tokens = dict.fromkeys(["stock", *configs], 32)
+    compare(lambda index: against_stock(milliseconds(methods, ask([photos[index]]), tokens)), 3)
+
+
+@pytest.mark.parametrize("batch", [2, 8, 32])
+def test_a_batch(compare, photos, batch):
+    """For a step of the whole batch."""
+    _, methods, ask = prepared("256M")
+    inputs = ask([photos[row % 8] for row in range(batch)])
+    tokens = {"stock": 8, "default": 64, "gated": 64}
+    compare(lambda _: against_stock(milliseconds(methods, inputs, tokens)), 1)
 
 
 @each_model
@@ -217,22 +248,10 @@ def test_observing(compare, photos, size):
 
 
 @each_model
-@pytest.mark.parametrize(
-    ("batch", "dtype"), [(1, "bfloat16"), (8, "bfloat16"), (32, "bfloat16"), (1, "float32")]
-)
-def test_against_the_reference(compare, photos, size, batch, dtype):
-    _, methods, ask = prepared(size, getattr(torch, dtype))
-    # The plain methods can take seconds a token. A shorter answer only flatters them.
-    tokens = (
-        {"reference": 24, "general": 24, "gated": TOKENS}
-        if batch == 1
-        else {"reference": 4, "stock": 4, "gated": 16}
-    )
-
-    def one_round(index):
-        return race(methods, ask([photos[(index + row) % 8] for row in range(batch)]), tokens)
-
-    compare(one_round, 3 if batch == 1 else 1)
+def test_against_the_reference(compare, photos, size):
+    """In fp32, as torch's bf16 backward is very slow on some processors."""
+    _, methods, ask = prepared(size, torch.float32)
+    compare(lambda index: race(methods, ask([photos[index]]), {"reference": 24, "gated": TOKENS}), 1)
 
 
 @each_model
@@ -249,7 +268,7 @@ def test_sweeps(compare, photos, size):
         figures |= {f"mean {name}": 1e3 * meter.seconds[name] for name in profile.PHASES}
         return {name: value / TOKENS for name, value in figures.items()}
 
-    compare(one_round, min(20, len(photos)))
+    compare(one_round, 5)
 
 
 @each_model
@@ -270,21 +289,14 @@ def test_first_call(compare, photos, size):
     compare(one_round, 3)
 
 
-@pytest.mark.parametrize(
-    ("size", "case"), [("256M", "tiles"), ("500M", "tiles"), ("256M", "8192 keys"), ("256M", "1024 tokens")]
-)
-def test_long(compare, photos, size, case):
-    _, methods, ask = prepared(size)
-    options = {
-        "tiles": {"tiles": True},
-        "8192 keys": {"prompt": FILLER * 1340 + workload.DEFAULT_PROMPT},
-    }
-    inputs = ask(photos[:1], **options.get(case, {}))
-    tokens = dict.fromkeys(("stock", "gated"), {"1024 tokens": 1024, "8192 keys": 64}.get(case, TOKENS))
-    compare(
-        lambda _: race(methods, inputs, tokens) | {"prompt tokens": inputs["input_ids"].shape[1]},
-        2 if case == "tiles" else 1,
-    )
+@pytest.mark.parametrize("case", ["8192 keys", "1024 tokens"])
+def test_long(compare, photos, case):
+    """The 1,024 tokens go on past the answer's end, where it repeats itself and guesses often hold."""
+    _, methods, ask = prepared("256M")
+    filler = FILLER * 1340 if case == "8192 keys" else ""
+    inputs = ask(photos[:1], prompt=filler + workload.DEFAULT_PROMPT)
+    tokens = dict.fromkeys(("stock", "default", "gated"), 64 if filler else 1024)
+    compare(lambda _: against_stock(milliseconds(methods, inputs, tokens)), 1)
 
 
 def test_ten_times_the_length(compare, photos):
@@ -351,17 +363,3 @@ def test_the_pipeline(compare, photos):
     methods = {name: through_pipeline(x) for name, x in methods.items()}
     warm(methods, photos[0])
     compare(lambda index: race(methods, photos[index], dict.fromkeys(methods, TOKENS)), 3)
-
-
-def test_the_command(compare, photos, tmp_path):
-    """A whole run of `crg generate` with its default dtype, in seconds."""
-    photos[0].save(tmp_path / "photo.png")
-    command = [sys.executable, "-m", "crg_kernels", "generate", tmp_path / "photo.png", "--one-tile"]
-    command += ["--model", workload.MODELS["256M"], "--preset", "paper", "--max-new-tokens"]
-
-    def seconds(tokens):
-        start = time.perf_counter()
-        subprocess.run([*command, str(tokens)], check=True, capture_output=True)
-        return time.perf_counter() - start
-
-    compare(lambda _: {"1 token": seconds(1), "128 tokens": seconds(TOKENS)}, 2)

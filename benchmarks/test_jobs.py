@@ -7,12 +7,14 @@ import torch
 
 import crg_kernels as crg
 from benchmarks import workload
+from crg_kernels.defaults import BATCH_SIZE
 from crg_kernels.hf.loading import Checkpoint
 from crg_kernels.inputs.images import load_image
 from crg_kernels.jobs.job import Job
 from crg_kernels.jobs.requests import Request
-from crg_kernels.jobs.resumable import BATCH_SIZE
+from crg_kernels.models.arithmetic import widening
 from crg_kernels.models.prefill import Prefiller
+from crg_kernels.profiling.timing import through_generate
 
 OBJECTS = ("person", "dog", "car", "dining table", "cup", "bench")
 METHODS = {"default": crg.CRGConfig(), "paper": crg.CRGConfig("paper")}
@@ -32,7 +34,7 @@ def seconds(work):
 @pytest.mark.filterwarnings("ignore:objective='yes_no'")
 @pytest.mark.parametrize("benchmark_name", ["pope", "chair"])
 def test_seconds_per_photo(compare, photos, chat, tmp_path, benchmark_name):
-    """From the photo's file to its answers. No features are kept, and the stock loop has no CRG."""
+    """From the photo's file to its answers. No features are kept. The stock loop has our quick prefill."""
     asks = benchmark_name == "pope"
     prompts = [f"Is there a {x} in the image?" for x in OBJECTS] if asks else [workload.DEFAULT_PROMPT]
     count, stock_count, tokens = (8, 2, 16) if asks else (BATCH_SIZE, 3, 128)
@@ -44,7 +46,7 @@ def test_seconds_per_photo(compare, photos, chat, tmp_path, benchmark_name):
     def stock():
         for request in requests[: stock_count * len(prompts)]:
             inputs = chat.inputs([load_image(request.images[0])], request.prompt, tokens)
-            chat.processor.batch_decode(chat.model.generate(**inputs, max_new_tokens=tokens, do_sample=False))
+            through_generate(chat.model, widens=True)(inputs, tokens)
 
     def ours(name, some=requests):
         records = []
@@ -77,7 +79,8 @@ def test_exact_effects(compare, photos, chat):
 
     def one_round(_):
         outputs = []
-        prefill = seconds(lambda: outputs.append(model(**prompt)))
+        with widening(model):
+            prefill = seconds(lambda: outputs.append(model(**prompt)))
         plain = prefill + seconds(lambda: forwards(outputs[0].past_key_values)) / 32 * 2 * shape.numel()
         ours = seconds(lambda: crg.exact_effects(model, **inputs).visual.cpu())
         return {"prefill": prefill, "forwards": plain, "ours": ours, "forwards / ours": plain / ours}

@@ -36,7 +36,6 @@ def load(name, dtype):
     return model, AutoProcessor.from_pretrained(name)
 
 
-# Each gets an answer of 128 tokens or more.
 PROMPTS = (
     DEFAULT_PROMPT,
     "Describe this scene thoroughly for someone who cannot see it.",

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_PIECE_ELEMENTS = 1 << 22
+_PIECE_ELEMENTS = 1 << 20
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

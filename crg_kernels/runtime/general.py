@@ -14,11 +14,12 @@ from crg_kernels import ops
 from crg_kernels.errors import UnsupportedError
 from crg_kernels.models import caches
 from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.arithmetic import needs_widening
 from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops.precision import wide_dtype
 from crg_kernels.runtime import routing
 from crg_kernels.runtime.interface import DecoderSpec, Probe, Transform
-from crg_kernels.runtime.logits import UnroundedHead
+from crg_kernels.runtime.products import KernelProducts
 
 
 class GeneralDecoder(routing.Handler):
@@ -39,7 +40,9 @@ class GeneralDecoder(routing.Handler):
         self._inference_weights = any(weight.is_inference() for weight in weights)
         self._offloaded = any(weight.is_meta for weight in weights)
         self._pending: list[int] = []  # Seats.
-        self._last_layer_on = ExitStack()  # A mode slows every operation, so the head's starts late.
+        # A mode slows every operation, so it starts at the first layer only where torch's products are slow.
+        self._all_products = needs_widening(anatomy.model) and not self._offloaded
+        self._products = ExitStack()
         self._gates: dict[nn.Module, Tensor] = {}
         # Of the latest position:
         self._calls: dict[nn.Module, tuple[tuple[Any, ...], dict[str, Any]]] = {}
@@ -90,7 +93,7 @@ class GeneralDecoder(routing.Handler):
                 self._gates = dict(zip(self._gated, self._unit_gates.requires_grad_().unbind(1), strict=True))
             self._kinds = prompt.kinds_up_to(self._length)
             self._scratches.append(caches.scratch(prompt.cache))
-            with torch.no_grad(), routing.handling(anatomy, self), self._last_layer_on:
+            with torch.no_grad(), routing.handling(anatomy, self), self._products:
                 is_first = probes[0].token is None
                 tokens = None if is_first else prompt.ids.new_tensor([probe.token for probe in probes])
                 inputs = prompt.step(tokens, self._scratches[0])
@@ -120,7 +123,7 @@ class GeneralDecoder(routing.Handler):
         probed, fresh = self._scratches[0], caches.scratch(self._prompt.cache)
         self._scratches[1:] = [fresh]
         hidden: Any = None
-        with routing.handling(self._anatomy, self), self._last_layer_on:
+        with routing.handling(self._anatomy, self), self._products:
             for layer, (args, kwargs) in self._calls.items():
                 args = tuple(fresh if x is probed else x for x in args)
                 kwargs = {name: fresh if x is probed else x for name, x in kwargs.items()}
@@ -144,8 +147,11 @@ class GeneralDecoder(routing.Handler):
                 per_position.clear()
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if module is self._anatomy.layers[-1]:
-            self._last_layer_on.enter_context(UnroundedHead(self._anatomy.head))
+        if module is self._anatomy.layers[-1] or (self._all_products and module in self._anatomy.layers):
+            self._products.close()
+            self._products.enter_context(
+                KernelProducts(self._anatomy.head, self._spec.backend, self._all_products)
+            )
         if module in self._replayed and module not in self._calls:
             self._calls[module] = args, kwargs
             if self._spec.effects:  # The graph starts here, whether or not the weights are frozen.
