@@ -25,6 +25,7 @@ _PRODUCTS = (
     torch.bmm,
 )
 _FEW_ROWS = 4  # Up to here, converting a weight takes longer than multiplying by it.
+_SHORT_PROMPT = 128  # Up to here, our kernel for a few rows is quicker than converting the weight.
 _FEW_QUERIES = 128  # Up to here, rearranging the keys and values takes too much of our kernel's time.
 _CHUNK_ELEMENTS = 1 << 22  # This bounds the fp32 copies.
 
@@ -84,6 +85,15 @@ class _Widening(TorchFunctionMode):
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows = x.flatten(0, -2)
         out = x.new_empty(len(rows), len(weight))
+        kernels = backends.choose(x.device, x.dtype).kernels
+        is_short = len(rows) <= _SHORT_PROMPT and weight.stride(1) == 1 and not torch.is_grad_enabled()
+        if is_short and kernels.name == "cpu":  # It converts the weight as it reads it.
+            kernels.linear(rows.contiguous(), weight, out, bias)
+        else:
+            self._linear_in_pieces(rows, weight, bias, out)
+        return out.unflatten(0, x.shape[:-1])
+
+    def _linear_in_pieces(self, rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
         width = max(_CHUNK_ELEMENTS // weight.shape[1], 1)
         height = max(_CHUNK_ELEMENTS // max(weight.shape[1], min(width, len(weight))), 1)
         for first in range(0, len(weight), width):
@@ -92,7 +102,6 @@ class _Widening(TorchFunctionMode):
             for start in range(0, len(rows), height):
                 part = slice(start, start + height)
                 out[part, columns] = F.linear(rows[part].float(), wide_weight, wide_bias)
-        return out.unflatten(0, x.shape[:-1])
 
     def _product(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         def widened(x: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class Products(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def _no_instructions(monkeypatch):
     monkeypatch.setattr(arithmetic, "lacks_instructions", lambda dtype: dtype.itemsize == 2)
+    monkeypatch.setattr(arithmetic, "_SHORT_PROMPT", 20)
     monkeypatch.setattr(arithmetic, "_CHUNK_ELEMENTS", 1500)
 
 
@@ -60,8 +61,10 @@ def test_gates_by_hand_multiply_in_fp32_and_keep_their_gradient(dtype):
 
 
 @each_dtype
-def test_a_product_is_the_exact_one_rounded_once(dtype):
-    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2, 33, 100), (70, 100), (70,)))
+@pytest.mark.parametrize("tokens", [5, 33])
+@torch.no_grad()
+def test_a_product_is_the_exact_one_rounded_once(dtype, tokens):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2, tokens, 100), (70, 100), (70,)))
     with arithmetic.widening(tiny.model().to(dtype)):
         got = F.linear(x, weight, bias)
     exact = F.linear(x.double(), weight.double(), bias.double())

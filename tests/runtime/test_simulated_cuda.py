@@ -18,6 +18,13 @@ from tests.simulated_cuda import moved, simulated_cuda  # noqa: E402
 
 TORCH = {"backend": "torch"}
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
+# For a token, graphs included, by the method and whether it samples.
+MOST_LAUNCHES = {
+    ("contrast", False): 18,
+    ("contrast", True): 65,
+    ("gating", False): 48,
+    ("gating", True): 120,
+}
 
 
 def sharp(name="llava", dtype=torch.float32):
@@ -89,6 +96,7 @@ def test_the_host_waits_once_a_sweep(method, options):
         later = counts(41) - counts(1)
     assert later["transfers"] == later["captures"] == 0
     assert 10 < later["reads"] <= later["whole_sweeps"] + later["upper_sweeps"]
+    assert later["launches"] / later["tokens"] <= MOST_LAUNCHES[method.name, bool(options)]
 
 
 class Cancelled(Exception):
