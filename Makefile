@@ -22,9 +22,14 @@ test-newest: .venv/with-dev .venv/lmms-eval
 	$(PYTEST)
 
 # The newer packages underneath name pytest plug-ins that their older releases lack.
+# To save time, it leaves out the tests that depend least on those two libraries.
 test-oldest: .venv/with-dev .oldest/installed
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -p xdist -m "not checkpoint" -k "not cpu-" \
-		$(addprefix --ignore=tests/,evaluation explain/test_page.py test_examples.py test_lmms_eval.py) \
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -p xdist -m "not checkpoint" \
+		-k "not (cpu- or an_interrupt or mixed_requests or eight_threads)" \
+		$(addprefix --ignore=tests/,evaluation methods explain/test_page.py runtime/test_simulated_cuda.py) \
+		$(patsubst %,--ignore=tests/test_%.py,examples gpu_check lmms_eval) \
+		$(patsubst %,--ignore=tests/cli/test_%.py,images methods) \
+		$(patsubst %,--ignore=tests/decoding/test_%.py,guesses lookahead) \
 		$(patsubst %,--ignore=tests/jobs/test_%.py,jobs outputs requests resuming)
 
 # Builds a copy of the package, so that the extension in the checkout stays the fast one.

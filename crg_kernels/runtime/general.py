@@ -40,8 +40,12 @@ class GeneralDecoder(routing.Handler):
         self._inference_weights = any(weight.is_inference() for weight in weights)
         self._offloaded = any(weight.is_meta for weight in weights)
         self._pending: list[int] = []  # Seats.
-        # A mode slows every operation, so it starts at the first layer only where torch's products are slow.
+        # Linear layers run on our kernels from the first of these on. That slows every other operation,
+        # so it is the last layer, for the head's sake, unless torch's own products are slow.
         self._all_products = needs_widening(anatomy.model) and not self._offloaded
+        self._product_layers = set(anatomy.layers if self._all_products else anatomy.layers[-1:])
+        if anatomy.model.dtype.itemsize > 2:
+            self._product_layers.clear()
         self._products = ExitStack()
         self._gates: dict[nn.Module, Tensor] = {}
         # Of the latest position:
@@ -147,7 +151,7 @@ class GeneralDecoder(routing.Handler):
                 per_position.clear()
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if module is self._anatomy.layers[-1] or (self._all_products and module in self._anatomy.layers):
+        if module in self._product_layers:
             self._products.close()
             self._products.enter_context(
                 KernelProducts(self._anatomy.head, self._spec.backend, self._all_products)

@@ -10,6 +10,7 @@ from PIL import Image
 import crg_kernels
 from crg_kernels.hf.loading import Checkpoint
 from crg_kernels.inputs.chat import Chat
+from crg_kernels.models import quantised
 from crg_kernels.models.vocabulary import Vocabulary, answer_tokens
 from tests import checkpoint, tiny
 
@@ -210,7 +211,8 @@ def test_weights_saved_by_bitsandbytes(crg, photo, tmp_path, bits):
     )
     model.save_pretrained(tmp_path / "model")
     llava().save_pretrained(tmp_path / "model")
-    expected = reference_text(model, llava(), photo, "USER: <image>the dog ASSISTANT:")
+    with quantised.dequantising(model):
+        expected = reference_text(model, llava(), photo, "USER: <image>the dog ASSISTANT:")
     assert answer(crg, tmp_path / "model", photo) == expected
 
 
