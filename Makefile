@@ -35,7 +35,7 @@ test-oldest: .venv/with-dev .oldest/installed
 # Builds a copy of the package, so that the extension in the checkout stays the fast one.
 sanitize: .venv/with-dev
 	rm -rf build/sanitize && mkdir -p build/sanitize
-	cp -r crg_kernels csrc python_bindings tests pyproject.toml setup.py README.md build/sanitize
+	cp -r benchmarks crg_kernels csrc python_bindings tests pyproject.toml setup.py README.md build/sanitize
 	cd build/sanitize && rm -f crg_kernels/*.so && CRG_SANITIZE=1 ../../$(BIN)/python setup.py -q build_ext -i
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \

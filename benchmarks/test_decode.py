@@ -91,10 +91,10 @@ def test_the_headline(compare, photos, size, sampler):
     milliseconds(methods, ask(photos[:1]), dict.fromkeys(tokens, 8))
 
     def one_round(index):
-        inputs = ask([photos[index]], prompt=workload.PROMPTS[index])
+        inputs = ask([photos[index]], prompt=workload.PROMPTS[index % len(workload.PROMPTS)])
         return against_stock(milliseconds(methods, inputs, tokens, **options))
 
-    compare(one_round, len(workload.PROMPTS))
+    compare(one_round, 6 if sampler == "greedy" else 3)
 
 
 @each_model

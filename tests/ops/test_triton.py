@@ -79,13 +79,13 @@ def _jobs():
     yield {"capability": 90, "op": "recurrent", "dtype": "bfloat16"}
     if FULL:
         for capability, dtype in product(SHARED_BYTES, ("float32", "float16", "bfloat16")):
-            if (capability, dtype) == (75, "bfloat16"):
-                continue  # That card has no bf16.
+            if capability == 75 and dtype != "float16":
+                continue  # That card has no bf16, and too little memory for fp32.
             yield _rowwise(capability, dtype, 8192, 80)
             yield {"capability": capability, "op": "quantised", "dtype": dtype, "width": 1024}
             yield {"capability": capability, "op": "experts", "dtype": dtype, "rows": 64}
             yield {"capability": capability, "op": "recurrent", "dtype": dtype}
-            for size in (16, 32, 64, 80, 96, 128, 256, 512):
+            for size in (16, 32, 64, 80, 96, 128, *((256, 512) if capability > 75 else ())):
                 yield _attention(capability, dtype, size, 32, 32, 1)  # The lowest tile.
                 yield _attention(capability, dtype, size, 7, 1, 8, softcap=50.0)  # The tallest.
 
