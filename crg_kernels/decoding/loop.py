@@ -134,10 +134,12 @@ class Loop:
         """Draft from the latest sweep, for as long as it has a sequence's next probe."""
         probes, proposals, sequences = probed.probes, probed.proposals(), self.running()
         rows = {probe._replace(is_seen=True): row for row, probe in enumerate(probes)}
+        # A draft from a row that is already there costs nothing, unless it takes a second prompt's sweep.
+        may_go_on = self._lookahead.can_probe if self.second_decoder else self._lookahead.can_draft
         while by_row := {rows.pop(probe): x for x in sequences if (probe := x.next_probe()) in rows}:
             self._draft(by_row, [proposals[row] for row in by_row], [probed.logits[row] for row in by_row])
             seen = [sequence for row, sequence in by_row.items() if probes[row].is_seen]
-            sequences = [x for x in self.running() if x in seen and self._lookahead.can_draft(x)]
+            sequences = [x for x in self.running() if x in seen and may_go_on(x)]
 
     def _draft(self, by_row: dict[int, Sequence], proposals: list[Proposal], logits: list[Tensor]) -> None:
         """Draft each sequence's next position from its row of the latest sweep."""

@@ -7,11 +7,19 @@ import torch
 
 import crg_kernels as crg
 from crg_kernels.decoding import ngrams
+from crg_kernels.decoding.lookahead import RowCosts
 from crg_kernels.decoding.ngrams import NgramCounts
 from crg_kernels.meter import Meter
 from tests import checks, tiny
 
 STEPS = 24
+FEW_ROWS, MANY_ROWS = RowCosts(5, 0.2, 2), RowCosts(64, 0.02, 3)  # As on AVX2, and as on a GPU.
+
+
+@pytest.fixture(autouse=True)
+def row_costs(request, monkeypatch):
+    """Which guesses are made must not depend on the machine that runs the tests."""
+    monkeypatch.setattr(RowCosts, "of", lambda _: getattr(request, "param", FEW_ROWS))
 
 
 def counted(model, inputs, settings=None, **options):
@@ -53,6 +61,7 @@ def test_guesses_change_no_bit(method, rows, decoder):
     assert aided < unaided if decoder == "fused" else aided == unaided
 
 
+@pytest.mark.parametrize("row_costs", [MANY_ROWS], indirect=True, ids=["many rows"])
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_guesses_change_no_bit_in_any_family(name):
     model, inputs = sharpened(name), tiny.inputs(name)
