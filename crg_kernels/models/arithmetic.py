@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -42,7 +43,13 @@ def widening(model: Any) -> AbstractContextManager[Any]:
 
 
 def needs_widening(model: Any) -> bool:
-    return model.device.type == "cpu" and lacks_instructions(model.dtype)
+    return model.device.type == "cpu" and lacks_instructions(model.dtype) and modes_are_safe()
+
+
+def modes_are_safe() -> bool:
+    """Under a function mode, torch would run a patch of one of its Python functions twice."""
+    functions = (x for x in vars(F).values() if isinstance(x, FunctionType))
+    return all(x.__globals__.get("__name__", "").partition(".")[0] == "torch" for x in functions)
 
 
 @cache
@@ -113,7 +120,7 @@ class _Widening(TorchFunctionMode):
 
 def _tower_attention(model: Any) -> AbstractContextManager[Any]:
     is_faster = model.device.type == "cpu" and model.dtype == torch.bfloat16 and has_slow_bf16_attention()
-    return _TowerAttention() if is_faster else nullcontext()
+    return _TowerAttention() if is_faster and modes_are_safe() else nullcontext()
 
 
 def has_slow_bf16_attention() -> bool:

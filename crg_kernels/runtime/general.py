@@ -14,7 +14,7 @@ from crg_kernels import ops
 from crg_kernels.errors import UnsupportedError
 from crg_kernels.models import caches
 from crg_kernels.models.anatomy import Anatomy
-from crg_kernels.models.arithmetic import needs_widening
+from crg_kernels.models.arithmetic import modes_are_safe, needs_widening
 from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops.precision import wide_dtype
 from crg_kernels.runtime import routing
@@ -44,7 +44,7 @@ class GeneralDecoder(routing.Handler):
         # so it is the last layer, for the head's sake, unless torch's own products are slow.
         self._all_products = needs_widening(anatomy.model) and not self._offloaded
         self._product_layers = set(anatomy.layers if self._all_products else anatomy.layers[-1:])
-        if anatomy.model.dtype.itemsize > 2:
+        if anatomy.model.dtype.itemsize > 2 or not modes_are_safe():
             self._product_layers.clear()
         self._products = ExitStack()
         self._gates: dict[nn.Module, Tensor] = {}

@@ -86,3 +86,13 @@ def test_only_a_towers_unmasked_attention_runs_on_our_kernel(monkeypatch):
     got = checks.gated(model, inputs, 1)
     assert set(queries) == {17}  # The patches and the class token.
     assert checks.relative_error(got.routes.visual, expected.routes.visual) < 0.1
+
+
+@each_dtype
+def test_a_patched_function_of_torchs_runs_once(dtype, monkeypatch):
+    model, inputs, silu = tiny.model().to(dtype), tiny.cast(tiny.inputs(), dtype), F.silu
+    assert arithmetic.modes_are_safe()
+    monkeypatch.setattr(F, "silu", lambda *args, **kwargs: 2 * silu(*args, **kwargs))
+    expected = checks.logits_of(checks.stock(model, inputs, 1))
+    got = checks.logits_of(checks.gated(model, inputs, 1, {"max_heads": 0}))
+    assert checks.relative_error(got, expected) < 0.05
