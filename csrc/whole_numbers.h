@@ -1,4 +1,4 @@
-// Products with quantised weights in whole numbers, which take half the time of fp32 ones or less.
+// Products with quantised weights in whole numbers, which take fewer instructions than fp32 ones.
 //
 // Each run of activations is scaled to 15 bits, which is finer than a 16-bit model's own, and so are a
 // 4-bit weight's values. Eight products then fit in 32 bits.

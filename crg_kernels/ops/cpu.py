@@ -36,7 +36,7 @@ class CpuKernels(Kernels):
         self, region: Callable[[Kernels], None], device: torch.device, memory: GraphMemory | None = None
     ) -> Callable[[], None]:
         program = _C.Program(self.instruction_set)
-        region(cast(Kernels, _Recorder(CpuKernels(self.instruction_set, program))))
+        region(cast(Kernels, _OwnKernelsOnly(CpuKernels(self.instruction_set, program))))
         return lambda: program.run(torch.get_num_threads())
 
     def _launch(self, kernel: str, tensors: tuple[Tensor | None, ...], *scalars: float) -> None:
@@ -207,7 +207,7 @@ def _linear_kernel(weight: Weight) -> tuple[str, tuple[Tensor | None, ...]]:
     return "linear", (weight,)
 
 
-class _Recorder:
+class _OwnKernelsOnly:
     """The kernels of a capture. One inherited from torch would run at once, and never in the replay."""
 
     def __init__(self, kernels: CpuKernels) -> None:

@@ -26,17 +26,16 @@ class KernelProducts(TorchFunctionMode):
     ) -> Any:
         if function is not F.linear or kwargs or not self._takes(*args[:2]):
             return function(*args, **kwargs or {})
-        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
+        x, weight = args[:2]
+        bias = args[2] if len(args) > 2 else None
         kernels = ops.kernels(self._backend, x.device, x.dtype)
         dtype = torch.float32 if weight is self._head.weight else x.dtype
         product = _Product.apply if x.requires_grad and torch.is_grad_enabled() else _product
         return product(x, _Layer(weight, bias, kernels, dtype))
 
     def _takes(self, x: Tensor, weight: Tensor) -> bool:
-        if not (self._all_layers or weight is self._head.weight) or type(weight) not in (
-            nn.Parameter,
-            Tensor,
-        ):
+        is_wanted = self._all_layers or weight is self._head.weight
+        if not is_wanted or type(weight) not in (nn.Parameter, Tensor):
             return False
         is_16_bit = x.dtype == weight.dtype and x.dtype in (torch.bfloat16, torch.float16)
         return is_16_bit and weight.ndim == 2 and weight.stride(1) == 1 and x.device == weight.device
