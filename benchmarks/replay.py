@@ -62,10 +62,6 @@ def replaying(answer, device, method="paper"):
     own_acts = type(CONFIGS[method].method).acts
 
     class Replay(Rule):
-        def __init__(self, *args, **kwargs):
-            super().__init__(*args, **kwargs)
-            self.is_greedy = False
-
         def unwarped(self, contexts, logits, final):
             indices = sent([len(context.answer) for context in contexts], logits.device)
             scores = torch.full_like(logits, -100)

@@ -37,7 +37,7 @@ def mark(result):
 
 
 class Device(TorchFunctionMode):
-    """`counts` has the host's reads, its other waits, the captures, and the launches outside graphs."""
+    """`counts` has the host's reads, its other waits, the captures, the replays and the eager operations."""
 
     def __init__(self):
         super().__init__()
@@ -56,6 +56,7 @@ class Device(TorchFunctionMode):
         if kwargs.get("device") is not None:
             on_device = torch.device(kwargs["device"]).type == "cuda"
             kwargs["device"] = CPU if on_device else kwargs["device"]
+            self.counts["eager"] += on_device and not operands and self.capturing is None
         elif on_device:
             self._check(name, operands, args, kwargs)
         if on_device and name in ("tensor", "new_tensor"):
@@ -107,7 +108,7 @@ class Launches(TorchDispatchMode):
         if func.is_view:
             return func(*args, **kwargs)
         if graph is None:
-            self._device.counts["launches"] += any(map(is_on_device, tensors_in(args, kwargs)))
+            self._device.counts["eager"] += any(map(is_on_device, tensors_in(args, kwargs)))
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             graph.steps.append(lambda: func(*args, **kwargs))
@@ -147,7 +148,7 @@ def simulated_cuda():
             return self._pool
 
         def replay(self):
-            device.counts["launches"] += 1
+            device.counts["replays"] += 1
             with on_the_device():
                 for step in self.steps:
                     step()

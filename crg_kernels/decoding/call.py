@@ -21,10 +21,10 @@ class Call:
         callers_processors: Collection[Any] = (),
     ) -> None:
         self.ids = ids
-        self.rule = Rule(ids, processors, callers_processors, sample=bool(options.do_sample))
         self.as_dict = bool(options.return_dict_in_generate)
         self.outputs_scores = self.as_dict and bool(options.output_scores)
         self.outputs_logits = self.as_dict and bool(options.output_logits)
+        self.rule = Rule(ids, processors, callers_processors, bool(options.do_sample), self.outputs_scores)
         self.request_id: object = None  # A job sets these two.
         self.is_question = False
 

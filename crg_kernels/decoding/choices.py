@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from crg_kernels.decoding.rule import Context, Decision, Rule
+from crg_kernels.decoding.rule import Context, Rule, Summary
 
 
 class Choice(NamedTuple):
     token: int
-    scores: Tensor  # The processed logits.
+    scores: Tensor | None  # The processed logits, if the call outputs them.
     is_finite: bool
 
 
@@ -30,20 +29,17 @@ class Readout:
     def __init__(self) -> None:
         self._waiting: list[tuple[Tensor, list[float]]] = []
 
-    def ask(self, **tensors: Tensor) -> Callable[[], list[dict[str, list[float]]]]:
-        """For each row of several [row, n] tensors. fp32 holds any token id exactly."""
-        columns, width = {}, 0
-        for name, tensor in tensors.items():
-            columns[name] = slice(width, width + tensor.shape[1])
-            width += tensor.shape[1]
+    def ask(self, summaries: Tensor) -> Callable[[], list[Summary]]:
         numbers: list[float] = []
-        self._waiting.append((torch.cat(list(tensors.values()), 1).flatten(), numbers))
+        self._waiting.append((summaries.flatten(), numbers))
 
-        def rows() -> list[dict[str, list[float]]]:
+        def rows() -> list[Summary]:
             if not numbers:
                 self._transfer()
-            by_row = (numbers[start : start + width] for start in range(0, len(numbers), width))
-            return [{name: row[part] for name, part in columns.items()} for row in by_row]
+            width = summaries.shape[1]
+            return [
+                Summary.unpacked(numbers[start : start + width]) for start in range(0, len(numbers), width)
+            ]
 
         return rows
 
@@ -59,39 +55,41 @@ def propose(
     rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor, readout: Readout
 ) -> Callable[[], list[Proposal]]:
     """For probes' logits [position, V]. It leaves no trace, and only its result waits for the device."""
-    decision = _decide(rules, contexts, logits, final=False)
-    numbers = decision._asdict()
-    del numbers["scores"]
-    rows = readout.ask(**numbers)
-    return lambda: list(map(_proposal, decision.scores, rows()))
+    summaries, scores = _decide(rules, contexts, logits, final=False)
+    rows = readout.ask(summaries)
+    return lambda: list(map(_proposal, rows(), scores))
 
 
-def _proposal(scores: Tensor, row: dict[str, list[float]]) -> Proposal:
-    choice = Choice(int(row["tokens"][0]), scores, is_finite=not row["is_nan"][0])
-    runners_up = dict(zip(map(int, row["nearest"]), row["gaps"], strict=True))
-    runners_up.pop(choice.token, None)
-    return Proposal(choice, runners_up, int(row["likeliest"][0]), row["lead"][0])
+def _choice(summary: Summary, scores: Tensor | None) -> Choice:
+    return Choice(summary.token, scores, is_finite=not summary.is_nan)
+
+
+def _proposal(summary: Summary, scores: Tensor | None) -> Proposal:
+    runners_up = dict(zip(summary.nearest, summary.gaps, strict=True))
+    runners_up.pop(summary.token, None)
+    return Proposal(_choice(summary, scores), runners_up, summary.likeliest, summary.lead)
 
 
 def choose(
     rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor, readout: Readout
 ) -> list[Choice]:
     """For final logits [position, V]. Once for each position, unless the rules are stateless."""
-    decision = _decide(rules, contexts, logits, final=True)
-    rows = readout.ask(tokens=decision.tokens, is_nan=decision.is_nan)()
-    return [
-        Choice(int(row["tokens"][0]), scores, is_finite=not row["is_nan"][0])
-        for row, scores in zip(rows, decision.scores, strict=True)
-    ]
+    summaries, scores = _decide(rules, contexts, logits, final=True)
+    return list(map(_choice, readout.ask(summaries)(), scores))
 
 
-def _decide(rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor, final: bool) -> Decision:
-    """Each position goes by its own rule."""
-    if all(rule is rules[0] or (rule.is_greedy and rules[0].is_greedy) for rule in rules):
-        return rules[0].decide(contexts, logits, final)
-    parts, start = [], 0
+def _decide(
+    rules: Sequence[Rule], contexts: Sequence[Context], logits: Tensor, final: bool
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The positions' summaries, and the scores of each. Each goes by its own rule."""
+    if all(rule.is_plain for rule in rules):
+        rules = [rules[0]] * len(rules)
+    summaries: list[Tensor] = []
+    scores: list[Tensor | None] = []
     for rule, same_rule in groupby(rules):
-        rows = slice(start, start + len(list(same_rule)))
-        parts.append(rule.decide(contexts[rows], logits[rows], final))
-        start = rows.stop
-    return tree_map(lambda *fields: None if fields[0] is None else torch.cat(fields), *parts)
+        count = len(list(same_rule))
+        rows = slice(len(scores), len(scores) + count)
+        decision = rule.decide(contexts[rows], logits[rows], final)
+        summaries.append(decision.summaries)
+        scores.extend([None] * count if decision.scores is None else decision.scores)
+    return torch.cat(summaries) if len(summaries) > 1 else summaries[0], scores

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from crg_kernels import meter
-from crg_kernels.ops.indices import sent
+from crg_kernels.ops.indices import on_host
+from crg_kernels.ops.replays import replayed
 from crg_kernels.runtime.interface import Decoder
 
 _LOSS_SCALE = 64.0  # Keeps an fp16 backward pass clear of both underflow and overflow.
@@ -29,12 +30,12 @@ class Measured(NamedTuple):
         return sizes[..., 0] / sizes.sum((1, 2, 3)).clamp(min=1e-30)[:, None, None]
 
 
-def measure(decoder: Decoder, logits: Tensor, objectives: Sequence[tuple[int, ...]]) -> Measured:
+def measure(decoder: Decoder, logits: list[Tensor], objectives: Sequence[tuple[int, ...]]) -> Measured:
     """For the decoder's pending rows. An objective is as `Method.objective_tokens` gives it."""
     meter.count(upper_sweeps=1)
     with meter.phase("gradient"):
-        tokens = sent([objective[0] for objective in objectives], logits.device)
-        gradient, factor = token_gradient(logits, tokens)
+        tokens = on_host([objective[0] for objective in objectives])
+        gradient, factor = replayed(token_gradient, token_gradient, logits, tokens)
         for row, objective in enumerate(objectives):
             if len(objective) == 2:  # In a difference of log-probabilities, the softmax cancels.
                 gradient[row].zero_()

@@ -26,6 +26,7 @@ from crg_kernels.decoding.sequence import Draft, Sequence, Step, StepRoutes
 from crg_kernels.errors import InputError, non_finite
 from crg_kernels.models.prompt import Prompt
 from crg_kernels.ops.indices import row_index
+from crg_kernels.ops.replays import replayed
 from crg_kernels.runtime.engine import open_decoder
 from crg_kernels.runtime.interface import Decoder, Probe
 
@@ -212,8 +213,8 @@ class Loop:
         objectives: list[tuple[int, ...]] = list(map(self._method.objective_tokens, self._pending))
         return objectives, measure(self.decoder, self._pending_logits(), objectives)
 
-    def _pending_logits(self) -> Tensor:
-        return torch.stack([draft.logits for draft in self._pending])
+    def _pending_logits(self) -> list[Tensor]:
+        return [draft.logits for draft in self._pending]
 
     def _gates(self, measured: Measured | None) -> Tensor:
         """(g_vis, g_txt) [pending, measured layer, head, 2], which are 1 where the method does not act."""
@@ -248,8 +249,7 @@ class Loop:
             logits = self.decoder.sweep(carried, acting, gates[rows])
         gated_logits = logits[len(carried) :]
         if measured is not None:  # A method may well make finite gates of effects that are not.
-            is_broken = ~measured.direction[rows].flatten(1).isfinite().all(1, keepdim=True)
-            gated_logits.masked_fill_(is_broken, torch.nan)
+            gated_logits += replayed(_nan_unless_finite, _nan_unless_finite, measured.direction[rows])
         for row, draft_logits in zip(acting, gated_logits, strict=True):
             self._pending[row].gated_logits = draft_logits
         return carried, logits[: len(carried)]
@@ -313,10 +313,15 @@ class Loop:
                 step.failure = non_finite("route effects or gated logits" if acted else "logits", draft.step)
         if call.outputs_logits:
             step.logits = draft.final_logits.clone()
-        if call.outputs_scores:
+        if draft.choice.scores is not None:
             step.scores = draft.choice.scores.clone()
         call.rule.forget(sequence.row, draft.step)
         return step
+
+
+def _nan_unless_finite(rows: Tensor) -> Tensor:
+    """[row, 1], which is 0 for a finite row."""
+    return (0 * rows).flatten(1).sum(1, keepdim=True)
 
 
 @contextmanager

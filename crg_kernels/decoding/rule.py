@@ -1,7 +1,8 @@
 """The decoding rule: from logits to the scores whose largest entry is the token."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ import torch
 from torch import Tensor
 from transformers.generation import LogitsProcessorList
 from transformers.generation import logits_process as hf
+
+from crg_kernels.ops.indices import token_table
+from crg_kernels.ops.replays import replayed
 
 # The stateless processors, which a draft may go through and be dropped, by what they read besides scores.
 _WARPERS = {
@@ -60,14 +64,33 @@ class Context(NamedTuple):
 class Decision(NamedTuple):
     """For several positions."""
 
-    tokens: Tensor  # [position, 1]
-    is_nan: Tensor  # Likewise.
-    scores: Tensor  # [position, V]: the processed logits.
+    summaries: Tensor  # [position, n], in one tensor so that one copy brings them to the host.
+    scores: Tensor | None  # [position, V]: the processed logits, if the call outputs them.
+
+
+class Summary(NamedTuple):
+    """What the host needs of a decision. Until it is packed, each field is a tensor [position, n]."""
+
+    token: Any
+    is_nan: Any
     # The rest is for proposals only.
-    nearest: Tensor | None = None  # [position, 3]: the tokens that come nearest to being chosen,
-    gaps: Tensor | None = None  # and how far each one's logit would have to rise.
-    likeliest: Tensor | None = None  # [position, 1], by the logits themselves,
-    lead: Tensor | None = None  # and how far the second trails it.
+    likeliest: Any = None  # By the logits themselves,
+    lead: Any = None  # and how far the second trails it.
+    nearest: Any = None  # The tokens that come nearest to being chosen,
+    gaps: Any = None  # and how far each one's logit would have to rise.
+
+    def packed(self) -> Tensor:
+        """fp32 holds any token id exactly."""
+        return torch.cat([field for field in self if field is not None], 1)
+
+    @classmethod
+    def unpacked(cls, numbers: list[float]) -> "Summary":
+        token, is_nan, *rest = numbers
+        if not rest:
+            return cls(int(token), bool(is_nan))
+        likeliest, lead, *rest = rest
+        nearest = list(map(int, rest[:_NEAREST]))
+        return cls(int(token), bool(is_nan), int(likeliest), lead, nearest, gaps=rest[_NEAREST:])
 
 
 def uniform_noise(seed: int, row: int, step: int, like: Tensor) -> Tensor:
@@ -86,9 +109,14 @@ class Rule:
     """
 
     def __init__(
-        self, ids: Tensor, processors: LogitsProcessorList, callers: Collection[Any], sample: bool
+        self,
+        ids: Tensor,
+        processors: LogitsProcessorList,
+        callers: Collection[Any],
+        sample: bool,
+        keeps_scores: bool,
     ) -> None:
-        self._ids = ids
+        self._ids, self._keeps_scores = ids, keeps_scores
         self._before_warping = list(takewhile(lambda x: type(x) not in _WARPERS, processors))
         self._warping = list(processors)[len(self._before_warping) :]
         self._temperature = math.prod(
@@ -97,7 +125,8 @@ class Rule:
         self._shortlist_length = _shortlist_length(self._warping)
         self._stateless = [x for x in processors if _is_stateless(x, by_caller=x in callers)]
         self.is_stateless = len(self._stateless) == len(processors)
-        self.is_greedy = not processors and not sample
+        self.is_plain = not (processors or sample or keeps_scores)  # All such rules decide alike.
+        self._settings = _settings_of(self._warping)
         self._seed = int(torch.randint(2**62, (), device="cpu")) if sample else None
         self._noise: dict[tuple[int, int], Tensor] = {}
         self._row_processors: dict[tuple[int, int], Any] = {}
@@ -105,35 +134,49 @@ class Rule:
     def decide(self, contexts: Sequence[Context], logits: Tensor, final: bool) -> Decision:
         """For logits [position, V]. Unless they are `final`, no processor keeps a trace of them."""
         unwarped = self.unwarped(contexts, logits, final)
+        key = None if self._settings is None else (self._settings, self._keeps_scores, final)
+        decide = partial(self._decide, contexts, final)
+        return replayed(
+            key, decide, unwarped, None if unwarped is logits else logits, self._uniform(contexts, logits)
+        )
+
+    def _decide(
+        self,
+        contexts: Sequence[Context],
+        final: bool,
+        unwarped: Tensor,
+        logits: Tensor | None,
+        uniform: Tensor | None,
+    ) -> Decision:
+        """`logits` is None if no processor has made `unwarped` differ from them."""
         # After top-k only a shortlist of tokens matters. The whole vocabulary would cost a fifth of a sweep.
         listed, shortlist = unwarped, None
         if self._shortlist_length:
             listed, shortlist = unwarped.topk(min(self._shortlist_length, unwarped.shape[-1]))
         scores = self._process(self._warping, contexts, listed, final)
-        noise = self._gumbel_noise(contexts, logits, shortlist)
+        noise = None if uniform is None else _gumbel_noise(uniform, shortlist)
         best, chosen = (scores if noise is None else scores + noise).max(-1, keepdim=True)
 
         def tokens_at(places: Tensor) -> Tensor:
             return places if shortlist is None else shortlist.gather(-1, places)
 
-        all_scores = (
-            scores
-            if shortlist is None
-            else torch.full_like(logits, -torch.inf).scatter_(-1, shortlist, scores)
-        )
-        decision = Decision(tokens_at(chosen), best.isnan(), all_scores)
+        all_scores = scores if self._keeps_scores else None
+        if self._keeps_scores and shortlist is not None:
+            all_scores = torch.full_like(unwarped, -torch.inf).scatter_(-1, shortlist, scores)
+        summary = Summary(tokens_at(chosen), best.isnan())
         if final:
-            return decision
+            return Decision(summary.packed(), all_scores)
         gaps, nearest = self._gaps(listed, scores, noise, chosen).topk(_NEAREST, largest=False)
-        if self.is_greedy:
+        if logits is None and noise is None and not self._warping:
             likeliest, lead = chosen, gaps[:, 1:2]
         else:
-            if shortlist is not None and unwarped is logits:
+            if logits is None and shortlist is not None:
                 top_logits, top_tokens = listed, shortlist
             else:
-                top_logits, top_tokens = logits.topk(2)
+                top_logits, top_tokens = (unwarped if logits is None else logits).topk(2)
             likeliest, lead = top_tokens[:, :1], top_logits[:, :1] - top_logits[:, 1:2]
-        return decision._replace(nearest=tokens_at(nearest), gaps=gaps, likeliest=likeliest, lead=lead)
+        summary = summary._replace(likeliest=likeliest, lead=lead, nearest=tokens_at(nearest), gaps=gaps)
+        return Decision(summary.packed(), all_scores)
 
     def unwarped(self, contexts: Sequence[Context], logits: Tensor, final: bool) -> Tensor:
         """The scores after penalties, and before a sampler's temperature and truncation."""
@@ -164,31 +207,29 @@ class Rule:
                 scores = processor(ids, scores.clone())
             elif type(processor) in _READ_NOTHING:
                 scores = processor(None, scores)
+            elif type(processor) is hf.RepetitionPenaltyLogitsProcessor and not _ignores_start(processor):
+                scores = _penalised(processor.penalty, contexts, scores)
             else:
                 rows = zip(contexts, scores.split(1), strict=True)
                 scores = torch.cat([self._process_row(processor, context, row) for context, row in rows])
         return scores
 
-    def _gumbel_noise(
-        self, contexts: Sequence[Context], logits: Tensor, shortlist: Tensor | None
-    ) -> Tensor | None:
-        """Its sum with the scores has a sample as its largest entry."""
+    def _uniform(self, contexts: Sequence[Context], logits: Tensor) -> list[Tensor] | None:
         if self._seed is None:
             return None
         places = [(context.row, len(context.answer)) for context in contexts]
         for row, step in set(places) - self._noise.keys():
             self._noise[row, step] = uniform_noise(self._seed, row, step, logits[0])
-        uniform = torch.stack([self._noise[place] for place in places])
-        if shortlist is not None:
-            uniform = uniform.gather(-1, shortlist)
-        return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
+        return [self._noise[place] for place in places]
 
     def _as_passed(self, context: Context) -> Tensor:
         return torch.cat([self._ids[context.row], self._ids.new_tensor(context.answer)])[None]
 
     def _process_row(self, processor: Any, context: Context, scores: Tensor) -> Tensor:
-        ignored_length = getattr(processor, "prompt_ignore_length", None)
-        if type(processor) in _READ_LENGTH or isinstance(ignored_length, int):
+        if type(processor) in _READ_LENGTH:
+            length = self._ids.shape[1] + len(context.answer)
+            return processor(self._ids.new_empty((1, length)), scores)
+        if _ignores_start(processor):
             return processor(self._as_passed(context), scores)
         key = (id(processor), context.row)
         if key not in self._row_processors:
@@ -196,6 +237,31 @@ class Rule:
             self._row_processors[key] = _for_one_row(processor, prompt), prompt
         processor, prompt = self._row_processors[key]
         return processor(torch.cat([prompt, prompt.new_tensor([context.answer])], 1), scores)
+
+
+def _gumbel_noise(uniform: Tensor, shortlist: Tensor | None) -> Tensor:
+    """Its sum with the scores has a sample as its largest entry."""
+    if shortlist is not None:
+        uniform = uniform.gather(-1, shortlist)
+    return uniform.clamp(min=1e-20).log_().neg_().log_().neg_()
+
+
+def _penalised(penalty: float, contexts: Sequence[Context], scores: Tensor) -> Tensor:
+    """The repetition penalty, which many checkpoints set, for all positions at once."""
+    processor: Any = hf.RepetitionPenaltyLogitsProcessor(penalty)
+    used = token_table([list({*context.prompt, *context.answer}) for context in contexts])
+    return replayed((type(processor), penalty), lambda scores, ids: processor(ids, scores), scores, used)
+
+
+def _ignores_start(processor: Any) -> bool:
+    return isinstance(getattr(processor, "prompt_ignore_length", None), int)
+
+
+def _settings_of(warpers: list[Any]) -> Hashable:
+    """All that they depend on besides the scores. None if one may read more, or wait for the device."""
+    if all(type(x) in (hf.TemperatureLogitsWarper, *_TRUNCATIONS) for x in warpers):
+        return tuple((type(x), *vars(x).values()) for x in warpers)
+    return None
 
 
 def _is_stateless(processor: Any, by_caller: bool) -> bool:
@@ -206,8 +272,6 @@ def _is_stateless(processor: Any, by_caller: bool) -> bool:
 
 def _for_one_row(processor: Any, prompt: Tensor) -> Any:
     """Some processors hold the whole batch's prompts or padding."""
-    if type(processor) is hf.RepetitionPenaltyLogitsProcessor:
-        return hf.RepetitionPenaltyLogitsProcessor(processor.penalty)
     if type(processor) is hf.EncoderRepetitionPenaltyLogitsProcessor:
         return hf.EncoderRepetitionPenaltyLogitsProcessor(1 / processor.penalty, prompt)
     if type(processor) is hf.EncoderNoRepeatNGramLogitsProcessor:

@@ -10,7 +10,8 @@ from torch import Tensor
 from crg_kernels.methods.base import PLAUSIBLE, Method, Position, plausible
 from crg_kernels.methods.settings import Strength
 from crg_kernels.models.vocabulary import Vocabulary, is_new_content_word
-from crg_kernels.ops.indices import sent
+from crg_kernels.ops.indices import token_table
+from crg_kernels.ops.replays import replayed
 
 _HORIZON = 128  # Later on, few new words are grounded, and demoting them drives the model into loops.
 
@@ -61,17 +62,27 @@ class RouteContrast(Method):
 
     def combine(self, position: Position, gated_logits: Tensor) -> Tensor:
         logits = position.logits
-        evidence = logits.log_softmax(-1) - gated_logits.log_softmax(-1)
         opens_content = position.vocabulary.content_mask(len(logits), logits.device)
+        tokens = token_table([[position.likeliest, *_earlier_followers(position)]])
+        key = (RouteContrast, self.contrast, self.evidence)
+        return replayed(key, self._contrasted, logits[None], gated_logits[None], opens_content[None], tokens)[
+            0
+        ]
+
+    def _contrasted(
+        self, logits: Tensor, gated_logits: Tensor, opens_content: Tensor, tokens: Tensor
+    ) -> Tensor:
+        """`tokens` are the likeliest, and then those that would repeat a pair."""
+        evidence = logits.log_softmax(-1) - gated_logits.log_softmax(-1)
         loss = self.contrast * (self.evidence - evidence).clamp(min=0) * opens_content
         # A token that repeats a pair gains nothing on the likeliest, or the model would escape into a loop.
-        if repeats := _earlier_followers(position):
-            followers = sent(repeats, loss.device)
-            loss[followers] = loss[followers].maximum(loss[position.likeliest])
+        losses = loss.gather(-1, tokens)
+        loss.scatter_(-1, tokens, losses.maximum(losses[:, :1]))
         # The plausible tokens share out their old total probability, and all others keep theirs.
         is_plausible = plausible(logits)
         kept = logits.masked_fill(~is_plausible, -torch.inf)
-        return torch.where(is_plausible, (kept - loss).log_softmax(-1) + kept.logsumexp(-1), logits)
+        shared_out = (kept - loss).log_softmax(-1) + kept.logsumexp(-1, keepdim=True)
+        return torch.where(is_plausible, shared_out, logits)
 
 
 def _earlier_followers(position: Position) -> list[int]:

@@ -11,6 +11,7 @@ from crg_kernels.errors import CRGWarning
 from crg_kernels.methods.base import Method, Position
 from crg_kernels.methods.settings import Count, GateRange, Number
 from crg_kernels.models.vocabulary import Vocabulary
+from crg_kernels.ops.replays import replayed
 
 VRI_EPSILON = 1e-8
 CLIP_EPSILON = 1e-3
@@ -110,6 +111,10 @@ class RouteGating(HeadGating):
         return yes_no
 
     def gates(self, effects: Tensor) -> Tensor:
+        by_position = effects.reshape(-1, *effects.shape[-3:])
+        return replayed((type(self), repr(self)), self._gates, by_position).view(effects.shape)
+
+    def _gates(self, effects: Tensor) -> Tensor:
         # With the layers flattened, a stable sort breaks ties by layer and then by head.
         pooled = effects.flatten(-3, -2) if self.scope == "range" else effects
         visual, text = pooled.unbind(-1)

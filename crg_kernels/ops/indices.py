@@ -8,10 +8,20 @@ from torch import Tensor
 RowIndex = slice | Tensor
 
 
+def on_host(numbers: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.long, device="cpu")
+
+
 def sent(numbers: Sequence[int], device: torch.device) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.long, device="cpu").to(
-        device, non_blocking=device.type == "cuda"
-    )
+    return on_host(numbers).to(device, non_blocking=device.type == "cuda")
+
+
+def token_table(rows: Sequence[Sequence[int]]) -> Tensor:
+    """[row, n] on the host, where repeats of its first token fill a row. So that shapes are few, n is 4^k."""
+    width = 4
+    while width < max(map(len, rows)):
+        width *= 4
+    return on_host([[*row, *[row[0]] * (width - len(row))] for row in rows])
 
 
 def row_index(rows: Sequence[int], device: torch.device) -> RowIndex:

@@ -18,13 +18,8 @@ from tests.simulated_cuda import moved, simulated_cuda  # noqa: E402
 
 TORCH = {"backend": "torch"}
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
-# For a token, graphs included, by the method and whether it samples.
-MOST_LAUNCHES = {
-    ("contrast", False): 18,
-    ("contrast", True): 65,
-    ("gating", False): 48,
-    ("gating", True): 120,
-}
+PENALISED = {"repetition_penalty": 1.05}
+MOST_EAGER_OPERATIONS = {"contrast": 8, "gating": 22}  # For a token. A repetition penalty adds half as many.
 
 
 def sharp(name="llava", dtype=torch.float32):
@@ -79,7 +74,7 @@ def test_the_default_backend_in_16_bits():
     assert checks.relative_error(got.routes.visual, expected.routes.visual) < 0.1
 
 
-@pytest.mark.parametrize("options", [{}, SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("options", [{}, SAMPLED, PENALISED], ids=["greedy", "sampled", "penalised"])
 @checks.over_both_main_methods
 def test_the_host_waits_once_a_sweep(method, options):
     def counts(steps):
@@ -96,7 +91,23 @@ def test_the_host_waits_once_a_sweep(method, options):
         later = counts(41) - counts(1)
     assert later["transfers"] == later["captures"] == 0
     assert 10 < later["reads"] <= later["whole_sweeps"] + later["upper_sweeps"]
-    assert later["launches"] / later["tokens"] <= MOST_LAUNCHES[method.name, bool(options)]
+    most = MOST_EAGER_OPERATIONS[method.name] * (1.5 if options is PENALISED else 1)
+    assert later["eager"] / later["tokens"] <= most
+
+
+@checks.over_both_main_methods
+def test_a_later_call_replays_nothing_of_an_earlier_calls_options(method):
+    def answers(model, inputs):
+        for options in (SAMPLED, SAMPLED | {"temperature": 2.0}, PENALISED, {"repetition_penalty": 3.0}):
+            torch.manual_seed(0)
+            yield checks.gated(model, inputs, 8, TORCH, **options).sequences.tolist()
+        embeddings = model.get_input_embeddings().weight
+        embeddings.data = embeddings.flip(0)
+        yield checks.gated(model, inputs, 8, TORCH).sequences.tolist()
+
+    expected = list(answers(sharp(), tiny.inputs()))
+    with simulated_cuda():
+        assert list(answers(moved(sharp()), on_device(tiny.inputs()))) == expected
 
 
 class Cancelled(Exception):

@@ -86,10 +86,9 @@ class FusedDecoder:
         furthest = max(row.position for row in rows)
         if furthest >= space.capacity:
             self._reserve(furthest + _HEADROOM)
-        self._place(rows)
+        self._place(rows, probes=len(probes))
         self._probes = probes
         if probes:
-            space.inputs[: len(probes)] = self._stack.inputs(space.tokens[: len(probes), None])
             for row, probe in enumerate(probes):
                 if probe.token is None:
                     space.inputs[row] = self._last_inputs[probe.seat]
@@ -110,11 +109,10 @@ class FusedDecoder:
         self._latest_head_outputs = logits
         return self._transform(logits)
 
-    def _place(self, rows: Sequence[Probe]) -> None:
+    def _place(self, rows: Sequence[Probe], probes: int) -> None:
         space, count = self._space, self._space.padded(len(rows))
         space.place(rows)
-        angles = space.angle_table.flatten(0, 1)
-        torch.index_select(angles, 0, space.cache_slots[:count], out=space.angles[:count])
+        space.run_lookups(len(rows), probes)
         if self._timelines:
             space.recurrent_cache.place(
                 space.seats[:count], space.span[:count, 1], space.seen_positions[:count]
@@ -136,7 +134,7 @@ class FusedDecoder:
 
     def effects(self, direction: Tensor) -> Tensor:
         space, count = self._space, len(self._pending)
-        self._place(self._pending)
+        self._place(self._pending, probes=0)
         if self._transform:
             with torch.inference_mode(False):
                 _, direction = vjp(self._transform, torch.stack(self._head_outputs), direction.clone())

@@ -10,6 +10,7 @@ from torch import Tensor
 from crg_kernels.ops import Kernels
 from crg_kernels.ops.graphs import GraphMemory
 from crg_kernels.ops.precision import wide_dtype
+from crg_kernels.ops.replays import Replays
 from crg_kernels.runtime.fused.passes import Sizes
 from crg_kernels.runtime.fused.stack import Stack
 from crg_kernels.runtime.fused.workspace import Workspace, padded
@@ -24,6 +25,7 @@ class Lane:
     def __init__(self, stack: Stack, kernels: Kernels) -> None:
         self.stack, self.kernels = stack, kernels
         self.graph_memory = GraphMemory()
+        self.replays = Replays(stack.device, self.graph_memory)
         self.workspaces: dict[Sizes, Workspace] = {}  # In the order of their latest use.
         self._cache_memory: Tensor | None = None
 
@@ -47,6 +49,7 @@ class Lane:
         """Workspaces refer back to the lane, and their memory should not wait for the collector."""
         self._forget_caches()
         self.workspaces.clear()
+        self.replays.clear()
 
     def _forget_caches(self) -> None:
         for workspace in self.workspaces.values():
@@ -67,7 +70,8 @@ class Pool:
         sizes = self._sizes(spec)
         lane = self._take(sizes)
         try:
-            yield lane.workspace(sizes)
+            with lane.replays.in_use():
+                yield lane.workspace(sizes)
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             lane.close()
             raise

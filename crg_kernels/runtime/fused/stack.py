@@ -79,7 +79,8 @@ class Stack:
             raise NotFusable("some of its heads have been removed")
         # A captured pass holds all of these by value.
         operations = [self._identity(op) for stage in self.graph.stages for op in stage]
-        self.fingerprint = (operations, list(map(id, parts)), self.device, self.dtype, code)
+        addresses = [x.data_ptr() for x in weights]  # The embeddings are in no operation.
+        self.fingerprint = (operations, addresses, list(map(id, parts)), self.device, self.dtype, code)
 
     def inputs(self, ids: Tensor | None, embeddings: Tensor | None = None) -> Tensor:
         """The graph's inputs side by side, [B, width], from ids [B, 1] or embeddings [B, 1, hidden]."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from crg_kernels import meter
 from crg_kernels.ops import Kernels
 from crg_kernels.ops.calls import Region, make_calls, recorded
-from crg_kernels.ops.graphs import GraphMemory
+from crg_kernels.ops.graphs import CudaGraph, GraphMemory
 from crg_kernels.runtime.fused.cache import KeyValueCache, elements_per_position
 from crg_kernels.runtime.fused.passes import Passes, Sizes
 from crg_kernels.runtime.fused.stack import Stack
@@ -94,6 +94,24 @@ class Workspace(Passes):
         if cache.states:
             cache.ends[list(positions)] = cache.ends.new_tensor(list(positions.values()))
             self._run(("advance",), cache.advance, self.kernels.capture)
+
+    def run_lookups(self, rows: int, probes: int) -> None:
+        """The RoPE angles of the rows that have been placed, and the inputs of the probes among them."""
+        if self.stack.device.type != "cuda":
+            self._look_up(self.padded(rows), probes)
+            return
+        rows = self.padded(rows)
+        key = ("lookups", rows)
+        if key not in self._captured:  # The other rows' inputs are not read, and cost nothing there.
+            self._captured[key] = CudaGraph(
+                partial(self._look_up, rows, rows), self.stack.device, self._graph_memory
+            )
+        self._captured[key]()
+
+    def _look_up(self, rows: int, probes: int) -> None:
+        torch.index_select(self.angle_table.flatten(0, 1), 0, self.cache_slots[:rows], out=self.angles[:rows])
+        if probes:
+            self.inputs[:probes] = self.stack.inputs(self.tokens[:probes, None])
 
     def run_lower_layers(self, rows: int) -> None:
         if self.first:
