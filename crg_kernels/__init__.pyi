@@ -20,7 +20,7 @@ from .hf.attention import RouteAttention
 from .hf.effects import Effects, effects
 from .hf.manual import gated
 from .hf.switch import config_of, custom_generate, disable, enable
-from .methods import PAI, VCD, Method, Position, RandomHeads, RouteContrast, RouteGating
+from .methods import PAI, VCD, Method, Position, RandomHeads, RouteContrast, RouteGating, Verify
 
 __version__: str
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "Routes",
     "Trace",
     "UnsupportedError",
+    "Verify",
     "Word",
     "config",
     "config_of",

@@ -2,13 +2,15 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 import torch
 
 _active: ContextVar["Meter | None"] = ContextVar("crg_meter", default=None)
+# It is told of each token when that is chosen, which may be long before a reviewer lets it be streamed.
+token_listener: ContextVar[Callable[[], None] | None] = ContextVar("crg_token_listener", default=None)
 
 
 class Meter:
@@ -58,6 +60,12 @@ def is_recording() -> bool:
 def phase(name: str) -> AbstractContextManager[None]:
     meter = _active.get()
     return nullcontext() if meter is None else meter.phase(name)
+
+
+def count_token(changed: bool) -> None:
+    count(tokens=1, changed=changed)
+    if listener := token_listener.get():
+        listener()
 
 
 def count(**amounts: float) -> None:

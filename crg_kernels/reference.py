@@ -24,7 +24,7 @@ from crg_kernels.config import CRGConfig
 from crg_kernels.errors import UnsupportedError
 from crg_kernels.methods import RouteContrast, RouteGating, Ungated
 from crg_kernels.models import four_bit
-from crg_kernels.models.vocabulary import FUNCTION_WORDS
+from crg_kernels.text.words import FUNCTION_WORDS
 
 _PAPER_LAYERS = {("llava", 32, 4096): (8, 18), ("qwen2_5_vl", 28, 3584): (9, 16)}
 

@@ -53,12 +53,13 @@ def answer_photos(
         load_image(path)
     chat = session.checkpoint.load(configs.values(), session.one_tile)
     describe = word_scorer(chat, doubtful, calibration)
+    scoring: dict[str, Any] = {"output_routes": True, "output_doubts": calibration is None}
     groups = [images] if together else [[path] for path in images]
     for paths in groups:
         inputs = chat.inputs([load_image(path) for path in paths], prompt, max_new_tokens)
         answers = _Answers(chat, configs, {**inputs, "max_new_tokens": max_new_tokens}, compare)
         if as_json:
-            scores = describe(answers.generate(routes=True))
+            scores = describe(answers.generate(**scoring))
             record = {"format_version": FORMAT_VERSION, "images": list(map(str, paths)), "prompt": prompt}
             print_json(record | answers.fields() | scores)
             continue
@@ -68,7 +69,7 @@ def answer_photos(
             with Live(get_renderable=answers.table, console=console()):
                 answers.generate()
         elif doubtful:
-            typer.echo(printable(describe(answers.generate(routes=True))["text"]), nl=False)
+            typer.echo(printable(describe(answers.generate(**scoring))["text"]), nl=False)
         else:
             answers.generate(lambda piece: typer.echo(printable(piece), nl=False))
         typer.echo()
@@ -143,12 +144,12 @@ class _Answers:
         self._stock = _Answer("Stock", None)
         self._methods = [_Answer(label, config) for label, config in configs.items()]
 
-    def generate(self, show: Callable[[str], object] | None = None, routes: bool = False) -> Any:
-        """Returns the first method's output."""
+    def generate(self, show: Callable[[str], object] | None = None, **options: Any) -> Any:
+        """Returns the output of the first method, which alone gets the options."""
         if self._compare:
             self._stock.generate(self._chat, self._arguments, show)
         first, *others = self._methods
-        output = first.generate(self._chat, self._arguments | {"output_routes": routes}, show)
+        output = first.generate(self._chat, self._arguments | options, show)
         for answer in others:
             answer.generate(self._chat, self._arguments, show)
         return output

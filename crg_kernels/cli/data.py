@@ -9,8 +9,8 @@ import typer
 from crg_kernels.cli.options import option_in
 
 BenchmarkName = Annotated[
-    Literal["pope", "chair", "mme", "amber", "mmhal"],
-    typer.Argument(metavar="BENCHMARK", help="pope, chair, mme, amber or mmhal."),
+    Literal["pope", "chair", "mme", "amber", "mmhal", "harm"],
+    typer.Argument(metavar="BENCHMARK", help="pope, chair, mme, amber, mmhal or harm."),
 ]
 Images = Annotated[Path, typer.Option(help="The folder of photos.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Use this many images, drawn by the seed.")]

@@ -99,7 +99,7 @@ def calibrate(
     features: FeatureFolder = None,
     as_json: AsJson = False,
 ) -> None:
-    """Learn from labelled photos which of this model's words to mark as doubtful."""
+    """Fit a score that marks doubtful words without asking the model. The photos need no labels."""
     if session.method:
         raise InputError("A calibration is fitted on greedy captions, so leave out --method.")
     report = _call(evaluation.calibrate, locals())

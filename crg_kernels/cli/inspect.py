@@ -28,7 +28,7 @@ def inspect(
 ) -> None:
     """Write a page that shows why each word of an answer was said."""
     from crg_kernels.explain import inspection
-    from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
+    from crg_kernels.explain.calibration import Calibration
     from crg_kernels.explain.trace import FORMAT_VERSION, format_of
     from crg_kernels.inputs.images import load_image
 
@@ -60,6 +60,5 @@ def inspect(
         record |= {"prompt": prompt, "text": reading.text} | reading.scores()
         print_json(record | {"replaced": trace.replaced, "files": files})
         return
-    text = [reading.marked()] if reading.calibrated else [reading.text, UNCALIBRATED]
     source = f"the answer of {trace.method}" if trace.method else "the given answer"
-    show([*text, f"Wrote {', '.join(files)}, on {source}."], stderr=any(map(is_stream, output)))
+    show([reading.marked(), f"Wrote {', '.join(files)}, on {source}."], stderr=any(map(is_stream, output)))

@@ -20,7 +20,9 @@ FeatureFolder = Annotated[
     Path | None, typer.Option(help="Keep image features in this folder, for later runs.", file_okay=False)
 ]
 _model, _setting, grounding_option = option_in("Model"), option_in("Method"), option_in("Grounding")
-CalibrationFile = Annotated[Path | None, grounding_option("A file from crg calibrate.")]
+CalibrationFile = Annotated[
+    Path | None, grounding_option("A file from crg calibrate, in place of asking the model.")
+]
 _METHOD_HELP = (
     "contrast (the default), gating (the paper's), vcd, pai, none, module:Class or file.py:Class. "
     "Repeatable on eval and with --compare."

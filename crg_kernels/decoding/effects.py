@@ -30,7 +30,9 @@ class Measured(NamedTuple):
         return sizes[..., 0] / sizes.sum((1, 2, 3)).clamp(min=1e-30)[:, None, None]
 
 
-def measure(decoder: Decoder, logits: list[Tensor], objectives: Sequence[tuple[int, ...]]) -> Measured:
+def measure(
+    decoder: Decoder, logits: Tensor | list[Tensor], objectives: Sequence[tuple[int, ...]]
+) -> Measured:
     """For the decoder's pending rows. An objective is as `Method.objective_tokens` gives it."""
     meter.count(upper_sweeps=1)
     with meter.phase("gradient"):

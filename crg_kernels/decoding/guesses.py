@@ -34,7 +34,7 @@ class Guesser(NamedTuple):
         """The likeliest token at each position is seen by those after it. The others lead nowhere."""
         sequence, chance, room = start
         probe = sequence.next_probe()
-        _, prompt, answer = sequence.context
+        _, prompt, answer, _ = sequence.context
         context = prompt[-CONTEXT:] + answer[-CONTEXT:]
         for ahead in range(1, min(rows + 1, room, sequence.call.limit - len(answer))):
             following = chances([self.answer_counts, sequence.prompt_counts], context)
@@ -63,4 +63,4 @@ def row_contexts(sequence: Sequence, probes: list[Probe]) -> Iterator[tuple[int,
         tokens: list[Any] = [*seen[: probe.position - first.position], probe.token]
         # Before the first token of an answer, the first of these is the prompt's last.
         answer = (*context.answer[:-1], *tokens) if context.answer else tuple(tokens[1:])
-        yield row, context._replace(answer=answer)
+        yield row, sequence.context_after(answer)

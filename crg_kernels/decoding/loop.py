@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from crg_kernels import meter, ops
+from crg_kernels.decoding import reviews
 from crg_kernels.decoding.call import Call
 from crg_kernels.decoding.choices import Proposal, Readout, choose, propose
 from crg_kernels.decoding.effects import Measured, measure
 from crg_kernels.decoding.guesses import Guesser, Start, row_contexts
 from crg_kernels.decoding.ngrams import CONTEXT, NgramCounts
 from crg_kernels.decoding.plan import Plan
-from crg_kernels.decoding.rule import Context
 from crg_kernels.decoding.sequence import Draft, Sequence, Step, StepRoutes
 from crg_kernels.errors import InputError, non_finite
 from crg_kernels.models.prompt import Prompt
@@ -62,6 +62,7 @@ class Loop:
             tokens, seat = histories[index], first_seat + index
             state = self._method.start(tokens, self.plan.vocabulary)
             self.sequences.append(Sequence(call, row, seat, tokens, prompt.length, has_image[index], state))
+            reviews.prepare(self.sequences[-1], self.plan, self.decoder)
         return self.sequences[-len(rows) :]
 
     def fork(self, sequence: Sequence) -> Sequence:
@@ -93,6 +94,14 @@ class Loop:
         `on_tokens` is called whenever some have been emitted, and may stop sequences or cut them back.
         """
         self._on_tokens = on_tokens
+        self._draft_or_check()
+        if (
+            self.plan.reviews
+        ):  # Only now, as a question's sweep would overwrite rows that are still to be kept.
+            reviews.review(self.sequences, self.plan.lockstep)
+            on_tokens()
+
+    def _draft_or_check(self) -> None:
         running = self.running()
         ready = [sequence for sequence in running if self._lookahead.can_probe(sequence)]
         waiting = len(running) - len(ready)
@@ -264,7 +273,10 @@ class Loop:
         shares = measured.visual_shares(self.plan.scored)
         for row, step in enumerate(steps):
             if step:
-                step.routes = StepRoutes(effects[row], gates[row, self.plan.gated], shares[row])
+                log_probability = self._pending[row].logits.log_softmax(-1)[step.token].clone()
+                step.routes = StepRoutes(
+                    effects[row], gates[row, self.plan.gated], shares[row], log_probability
+                )
 
     # Emitting.
 
@@ -295,7 +307,7 @@ class Loop:
                 logits = self._method.guide(logits, draft.second_logits)
             draft.final_logits = logits
         rules = [draft.sequence.call.rule for draft in drafts]
-        contexts = [Context(draft.sequence.row, draft.prompt, draft.answer) for draft in drafts]
+        contexts = [draft.sequence.context_after(draft.answer) for draft in drafts]
         logits = torch.stack([draft.final_logits for draft in drafts])
         for draft, choice in zip(drafts, choose(rules, contexts, logits, self._readout), strict=True):
             draft.choice = choice
@@ -308,9 +320,11 @@ class Loop:
         else:
             step = Step(token, draft.proposal, acted, self._method.advance(draft, token))
             self._counts.add([token], after=draft.prompt[-CONTEXT:] + draft.answer[-CONTEXT:])
-            meter.count(tokens=1, changed=token != draft.proposal)
+            meter.count_token(changed=token != draft.proposal)
             if not draft.choice.is_finite:
                 step.failure = non_finite("route effects or gated logits" if acted else "logits", draft.step)
+        if sequence.reviewer and draft.gated_logits is not None:
+            step.token_scores = reviews.scores_of(token, draft.logits, draft.gated_logits)
         if call.outputs_logits:
             step.logits = draft.final_logits.clone()
         if draft.choice.scores is not None:

@@ -8,7 +8,10 @@ from crg_kernels.runtime.interface import DecoderSpec
 
 
 class Plan:
-    """For up to `seats` sequences at once, each of which is expected to grow by `steps` at most."""
+    """For up to `seats` sequences at once, each of which is expected to grow by `steps` at most.
+
+    If it `inquires`, the model is asked about each thing that a finished answer names.
+    """
 
     def __init__(
         self,
@@ -18,9 +21,11 @@ class Plan:
         seats: int = 1,
         steps: int = 1,
         keeps_routes: bool = False,
+        inquires: bool = False,
     ) -> None:
         self.anatomy, self.method, self.vocabulary = anatomy, config.method, vocabulary
         self.seats, self.keeps_routes = seats, keeps_routes
+        self.inquires, self.reviews = inquires, self.method.overrides("reviewer")
         self.lookahead = Lookahead.plan(config, seats, anatomy)
         self.lockstep = False  # Whether all sequences emit each position together.
         self.padding: int | None = None  # If set, a sequence that has ended is fed it until the longest ends.
@@ -42,6 +47,7 @@ class Plan:
             config.decoder,
             effects=keeps_routes or (gated_forward and self.method.needs_effects),
             gated_forward=gated_forward,
+            goes_back=self.inquires or self.reviews,
             seats=seats,
             steps=steps,
             probes=self.lookahead.most_probes(seats),

@@ -1,7 +1,7 @@
 """The decoding rule: from logits to the scores whose largest entry is the token."""
 
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.generation import LogitsProcessorList
 from transformers.generation import logits_process as hf
 
-from crg_kernels.ops.indices import token_table
+from crg_kernels.ops.indices import sent, token_table
 from crg_kernels.ops.replays import replayed
 
 # The stateless processors, which a draft may go through and be dropped, by what they read besides scores.
@@ -50,6 +50,7 @@ _READ_PROMPT = {hf.EncoderNoRepeatNGramLogitsProcessor, hf.EncoderRepetitionPena
 # These ignore the order of the scores, and those at -inf.
 _TRUNCATIONS = (hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper)
 _ROOM_FOR_TIES = 64
+_BANNED_SCORE = -1e4  # It is finite, in case a processor leaves no other token.
 _NEAREST = 3  # The proposal and two runners-up.
 
 
@@ -59,6 +60,7 @@ class Context(NamedTuple):
     row: int  # In its call's batch.
     prompt: tuple[int, ...]
     answer: tuple[int, ...]
+    banned: frozenset[int] = frozenset()  # The tokens that a reviewer has ruled out there.
 
 
 class Decision(NamedTuple):
@@ -180,7 +182,7 @@ class Rule:
 
     def unwarped(self, contexts: Sequence[Context], logits: Tensor, final: bool) -> Tensor:
         """The scores after penalties, and before a sampler's temperature and truncation."""
-        return self._process(self._before_warping, contexts, logits, final)
+        return self._process(self._before_warping, contexts, _without_banned(contexts, logits), final)
 
     def forget(self, row: int, step: int) -> None:
         self._noise.pop((row, step), None)
@@ -239,6 +241,14 @@ class Rule:
         return processor(torch.cat([prompt, prompt.new_tensor([context.answer])], 1), scores)
 
 
+def _without_banned(contexts: Sequence[Context], logits: Tensor) -> Tensor:
+    if not any(context.banned for context in contexts):
+        return logits
+    width = logits.shape[1]
+    places = [row * width + token for row, context in enumerate(contexts) for token in context.banned]
+    return logits.flatten().index_fill(0, sent(places, logits.device), _BANNED_SCORE).view(logits.shape)
+
+
 def _gumbel_noise(uniform: Tensor, shortlist: Tensor | None) -> Tensor:
     """Its sum with the scores has a sample as its largest entry."""
     if shortlist is not None:
@@ -257,7 +267,7 @@ def _ignores_start(processor: Any) -> bool:
     return isinstance(getattr(processor, "prompt_ignore_length", None), int)
 
 
-def _settings_of(warpers: list[Any]) -> Hashable:
+def _settings_of(warpers: list[Any]) -> tuple[object, ...] | None:
     """All that they depend on besides the scores. None if one may read more, or wait for the device."""
     if all(type(x) in (hf.TemperatureLogitsWarper, *_TRUNCATIONS) for x in warpers):
         return tuple((type(x), *vars(x).values()) for x in warpers)

@@ -13,6 +13,8 @@ from crg_kernels.decoding.ngrams import NgramCounts
 from crg_kernels.decoding.rule import Context
 from crg_kernels.errors import NumericalError
 from crg_kernels.methods import Position
+from crg_kernels.methods.review import Reviewer
+from crg_kernels.models.inquiry import Inquiry, Margins
 from crg_kernels.runtime.interface import Probe
 
 
@@ -20,6 +22,7 @@ class StepRoutes(NamedTuple):
     effects: Tensor  # [gated layer, head, 2], on the proposal.
     gates: Tensor  # Likewise.
     shares: Tensor  # [scored layer, head], for the emitted token.
+    log_probability: Tensor  # Likewise, with all gates at 1.
 
 
 @dataclass
@@ -31,10 +34,17 @@ class Step:
     acted: bool
     state: Any  # The method's, after the token.
     failure: NumericalError | None = None
+    token_scores: Tensor | None = None  # For a reviewer.
     # These are kept only where the call asks for them.
     logits: Tensor | None = None
     scores: Tensor | None = None
     routes: StepRoutes | None = None
+
+
+class TakenBack(NamedTuple):
+    step: int
+    tokens: tuple[int, ...]  # Those that stood from that step on.
+    reason: str
 
 
 @dataclass(eq=False)
@@ -64,6 +74,18 @@ class Sequence:
     steps: list[Step] = field(default_factory=list)
     drafts: list[Draft] = field(default_factory=list)  # Each assumes the proposals of those before it.
     end: int | None = None  # The answer's length, once it has ended. Any later steps are padding.
+    inquiry: Inquiry | None = None
+    margins: Margins | None = None  # For the things in the finished answer.
+    reviewer: Reviewer | None = None
+    accepted: int = 0  # The steps that the reviewer has passed.
+    banned: dict[tuple[int, ...], frozenset[int]] = field(default_factory=dict)  # By the answer before them.
+    banned_onward: list[tuple[int, frozenset[int]]] = field(default_factory=list)  # Each from a step on.
+    taken_back: list[TakenBack] = field(default_factory=list)
+
+    @property
+    def settled(self) -> int:
+        """How many steps are final."""
+        return min(self.accepted, len(self.steps)) if self.reviewer else len(self.steps)
 
     @cached_property
     def prompt_counts(self) -> NgramCounts:
@@ -79,9 +101,13 @@ class Sequence:
     def context(self) -> Context:
         """What comes before the next position to be drafted."""
         if not self.drafts:
-            return Context(self.row, self.prompt, self.answer)
+            return self.context_after(self.answer)
         last = self.drafts[-1]
-        return Context(self.row, self.prompt, (*last.answer, last.proposal))
+        return self.context_after((*last.answer, last.proposal))
+
+    def context_after(self, answer: tuple[int, ...]) -> Context:
+        onward = (tokens for step, tokens in self.banned_onward if step <= len(answer))
+        return Context(self.row, self.prompt, answer, self.banned.get(answer, frozenset()).union(*onward))
 
     def next_probe(self) -> Probe:
         position = self.prompt_length - 1 + len(self.steps) + len(self.drafts)
@@ -111,6 +137,10 @@ class Sequence:
         if self.end is None or self.end > length:
             self.cut_back(length)
             self.end = length
+
+    def inquire(self) -> None:
+        """Ask about the things in the finished answer, while it still has its seat."""
+        self.margins = self.inquiry.about_answer(self.prompt, self.answer[: self.end]) if self.inquiry else {}
 
     def copy_to(self, seat: int) -> "Sequence":
         return replace(self, seat=seat, steps=list(self.steps), drafts=[])

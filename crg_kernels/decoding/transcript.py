@@ -8,10 +8,11 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from crg_kernels.decoding.plan import Plan
-from crg_kernels.decoding.sequence import Sequence, Step, StepRoutes
+from crg_kernels.decoding.sequence import Sequence, Step, StepRoutes, TakenBack
 from crg_kernels.errors import non_finite
 from crg_kernels.methods.gating import vri
 from crg_kernels.models.caches import CACHE_KEY
+from crg_kernels.models.inquiry import Margins
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Routes:
     acted: Tensor  # [batch, step]: whether the method acted at the position.
     shares: Tensor  # Each head's part in `grounding`, over the upper three quarters of the layers.
     visual_gates: Tensor  # g_vis
+    log_probabilities: Tensor  # [batch, step]: of the emitted token, with all gates at 1.
 
     @property
     def grounding(self) -> Tensor:
@@ -43,6 +45,8 @@ class GatedOutput(GenerateDecoderOnlyOutput):
     proposals: Tensor | None = None  # [batch, step]: the token that the probe chose.
     lengths: Tensor | None = None  # [batch]: the new tokens, up to and including the one that ended the row.
     method: str | None = None  # The name of the one that ran.
+    taken_back: list[list[TakenBack]] | None = None  # By row, in the order in which it happened.
+    margins: list[Margins | None] | None = None  # By row: what the model says of the things in its answer.
 
 
 class Transcript:
@@ -76,14 +80,15 @@ class Transcript:
 
     def _next_column(self) -> list[Step] | None:
         call, index = self._call, len(self._columns)
+        pad = None if call.outputs_logits or call.outputs_scores else call.pad
         column = []
         for sequence in self._sequences:
-            if index < len(sequence.steps):
+            if index < sequence.settled:
                 column.append(sequence.steps[index])
-            elif sequence.end is None or call.pad is None or call.outputs_logits or call.outputs_scores:
+            elif index < len(sequence.steps) or sequence.end is None or pad is None:
                 return None
             else:
-                column.append(Step(call.pad, call.pad, acted=False, state=None))
+                column.append(Step(pad, pad, acted=False, state=None))
         return column
 
     def _meets_criteria(self, column: list[Step]) -> list[bool]:
@@ -125,15 +130,19 @@ class Transcript:
             proposals=self._table("proposal"),
             lengths=call.ids.new_tensor([sequence.end for sequence in self._sequences]),
             method=self._plan.method.name,
+            taken_back=[[x for x in row.taken_back if x.step < (row.end or 0)] for row in self._sequences],
+            margins=[row.margins for row in self._sequences] if self._plan.inquires else None,
             **{CACHE_KEY: cache},
         )
 
     def _routes(self) -> Routes:
         steps = [step for row in zip(*self._columns, strict=True) for step in row]
-        effects, gates, shares = next(step.routes for step in steps if step.routes)
-        padding = StepRoutes(torch.zeros_like(effects), torch.ones_like(gates), torch.zeros_like(shares))
+        like = next(step.routes for step in steps if step.routes)
+        padding = StepRoutes._make(map(torch.zeros_like, like))._replace(gates=torch.ones_like(like.gates))
         by_field = zip(*(step.routes or padding for step in steps), strict=True)
-        effects, gates, shares = (torch.stack(x).unflatten(0, (len(self._sequences), -1)) for x in by_field)
+        effects, gates, shares, log_probabilities = (
+            torch.stack(x).unflatten(0, (len(self._sequences), -1)) for x in by_field
+        )
         is_broken = ~effects.flatten(2).isfinite().all(2).all(0)
         if is_broken.any():
             raise non_finite("route effects", int(is_broken.nonzero()[0]))
@@ -146,6 +155,7 @@ class Transcript:
             acted=self._table("acted").bool(),
             shares=shares,
             visual_gates=gates[..., 0],
+            log_probabilities=log_probabilities,
         )
 
 

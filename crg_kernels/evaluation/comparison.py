@@ -44,7 +44,8 @@ def evaluate(
     """
     require_extra("eval", "scipy")
     folder = Path(output or f"crg-{benchmark}")
-    data = open_benchmark(benchmark, verdicts=folder / "verdicts.jsonl", **sources)
+    data = open_benchmark(benchmark, verdicts=folder / "verdicts.jsonl", drawings=folder, **sources)
+    random_heads = random_heads and data.has_controls
     study = Study(benchmark, data, sample(data, skip, limit), Path(images), prompt, max_new_tokens)
     settings, seed = settings or {}, data.sources.seed
     configs = select(methods or [None], settings, seed, data.object_names)

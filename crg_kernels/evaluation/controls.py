@@ -1,11 +1,12 @@
 """What a method must beat: random heads, and greedy answers that are made to resemble its own."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from crg_kernels.evaluation.benchmarks.base import Answer, Item
+from crg_kernels.evaluation.benchmarks.base import Answer, Benchmark, Item
 from crg_kernels.jobs.selection import random_heads_like
 from crg_kernels.methods import Method, RandomHeads
 
@@ -37,17 +38,16 @@ def matched_heads(method: Method, seed: int, changed_by: Callable[[Method], floa
 
 
 def from_greedy(
-    items: Sequence[Item],
-    greedy: Sequence[Answer],
-    other: Sequence[Answer],
-    says_yes: Callable[[str], bool | None],
+    benchmark: Benchmark, items: Sequence[Item], greedy: Sequence[Answer], other: Sequence[Answer]
 ) -> dict[str, list[Answer]]:
     """The controls that need no model, by name."""
     made = {}
     if any(item.question for item in items):
-        made["constant bias"] = biased(items, greedy, other, says_yes)
+        made["constant bias"] = biased(items, greedy, other, benchmark.says_yes)
     if not all(item.question for item in items):
         made["cut short"] = shortened(items, greedy, other)
+    if "recall" in benchmark.headline and not any(item.question for item in items):
+        made["cut to the same recall"] = shortened_to_recall(benchmark, items, greedy, other)
     return made
 
 
@@ -76,6 +76,21 @@ def shortened(items: Sequence[Item], greedy: Sequence[Answer], other: Sequence[A
     return [
         answer if item.question else cut(answer, limit) for item, answer in zip(items, greedy, strict=True)
     ]
+
+
+def shortened_to_recall(
+    benchmark: Benchmark, items: Sequence[Item], greedy: Sequence[Answer], other: Sequence[Answer]
+) -> list[Answer]:
+    """Greedy, under the lowest word limit at which its recall is that of `other`. If there is none, whole."""
+
+    def recall(answers: Sequence[Answer]) -> float:
+        return benchmark.metrics(benchmark.tally(items, answers))["recall"]
+
+    def within(limit: int) -> list[Answer]:
+        return [cut(answer, limit) for answer in greedy]
+
+    longest = max(len(answer.text.split()) for answer in greedy)
+    return within(bisect_left(range(longest), recall(other), key=lambda limit: recall(within(limit))))
 
 
 def cut(answer: Answer, words: int) -> Answer:

@@ -33,12 +33,18 @@ _PAIRS = {(age, animal): animal for age in ("baby", "adult") for animal in _ANIM
     ("train", "track"): "",
     ("home", "plate"): "",
 }
+_COLOURS = ("orange",)
+_ANY_KIND = ("seat",)  # A noun before it makes it something else than a chair.
+_POSSESSIVE = ("'s", "’", "'")
+_ARTICLES = ("a", "an", "the")
+_EDGE = TaggedWord(text="", lemma="", noun=False, start=0)
 
 
 class Mention(NamedTuple):
     name: str  # The object's class.
     start: int  # Where it stands in the caption.
     end: int
+    is_strict: bool  # Whether the word is used here as the object's name.
 
 
 def _synonyms(line: str) -> list[str]:
@@ -74,15 +80,32 @@ class Synonyms:
     def _find(self, text: str) -> Iterator[Mention]:
         """At each word, the longest phrase that starts there."""
         words = list(tagged_words(text, self._tagger))
-        longest = max(map(len, self._phrases))
-        while words:
+        longest, start = max(map(len, self._phrases)), 0
+        while start < len(words):
             for size in range(longest, 0, -1):
-                phrase = words[:size]
+                phrase = words[start : start + size]
                 if (name := self._meaning(phrase)) is not None:
                     break
+            end = start + len(phrase)
             if name:
-                yield Mention(name, phrase[0].start, phrase[-1].start + len(phrase[-1].text))
-            del words[: len(phrase)]
+                before, after = (
+                    words[start - 1] if start else _EDGE,
+                    words[end] if end < len(words) else _EDGE,
+                )
+                is_strict = self._names_object(name, before, phrase[-1], after)
+                yield Mention(name, phrase[0].start, phrase[-1].start + len(phrase[-1].text), is_strict)
+            start = end
+
+    def _names_object(self, name: str, before: TaggedWord, word: TaggedWord, after: TaggedWord) -> bool:
+        """Not in "seated", "orange fur", "telephone pole", "driver's seat" or "blue skies"."""
+        qualifies_another = after.noun and self.classes.get(after.lemma) != self.classes.get(name)
+        if qualifies_another or after.text in _POSSESSIVE or (word.text, word.lemma) == ("skies", "ski"):
+            return False
+        if word.text in _COLOURS:
+            return before.text in _ARTICLES and after.text not in ("and", ",")
+        if name in _ANY_KIND and (before.noun or before.text in _POSSESSIVE):
+            return False
+        return word.noun or before.text in _ARTICLES
 
     def _meaning(self, phrase: list[TaggedWord]) -> str | None:
         lemmas = tuple(word.lemma for word in phrase)

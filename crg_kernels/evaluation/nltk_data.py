@@ -27,7 +27,7 @@ _REMEDY = (
 
 def load_analyser(pickled: bool) -> Callable[[list[str]], list[tuple[str, bool]]]:
     try:
-        wordnet = WordNet(_package("corpora", "wordnet"))
+        wordnet = WordNet(package("corpora", "wordnet"))
         tagger = nltk.PerceptronTagger.decode_json_obj(_pickled_tagger() if pickled else _json_tagger())
     except (OSError, EOFError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot load NLTK's data: {error}. {_REMEDY}") from error
@@ -60,18 +60,18 @@ class WordNet:
 
 def _json_tagger() -> list[Any]:
     name = "averaged_perceptron_tagger_eng"
-    folder = _package("taggers", name)
+    folder = package("taggers", name)
     parts = ("weights", "tagdict", "classes")
     return [json.loads((folder / f"{name}.{part}.json").read_bytes()) for part in parts]
 
 
 def _pickled_tagger() -> Any:
     name = "averaged_perceptron_tagger"
-    with (_package("taggers", name) / f"{name}.pickle").open("rb") as file:
+    with (package("taggers", name) / f"{name}.pickle").open("rb") as file:
         return _PlainData(file).load()
 
 
-def _package(group: str, name: str) -> Traversable:
+def package(group: str, name: str) -> Traversable:
     if (folder := _installed(group, name)) is None:
         nltk.download(name, quiet=True)  # It checks the download against its own index.
         folder = _installed(group, name)

@@ -94,7 +94,8 @@ class Results:
     ) -> Report:
         """Write the report as JSON and as Markdown, and return it."""
         sources = asdict(self._study.benchmark.sources)
-        del sources["judge_url"], sources["verdicts"]  # The address may hold a password.
+        del sources["judge_url"]  # It may hold a password.
+        del sources["verdicts"], sources["drawings"]
         report = {"format_version": REPORT_VERSION, "benchmark": self._study.name, **found}
         report["settings"] = self._methods | self._settings | sources | settings
         report["machine"] = machine.describe(self._job.model.device)

@@ -84,7 +84,7 @@ class Study:
         if any((item.id, label) not in by_key for item in items for label in configs):
             raise InputError("Some results are missing. Do all processes share the folder?")
         kept = {label: [by_key[item.id, label] for item in items] for label in configs}
-        answers = {label: list(map(answer_of, rows)) for label, rows in kept.items()}
+        answers = {label: list(map(answer_of, rows, kept[GREEDY])) for label, rows in kept.items()}
         estimates = {label: self.estimate(items, rows) for label, rows in answers.items()}
         metrics = {label: estimates[label].values | {"changed": changed_share(kept[label])} for label in kept}
         compared = [label for label in configs if not label.startswith(RANDOM_HEADS)]
@@ -99,7 +99,9 @@ class Study:
             if (control := RANDOM_HEADS + label) in configs:
                 difference = _differences(own, estimates[control])
                 against["random heads"] = {"metrics": metrics[control], "difference": difference}
-            made = controls.from_greedy(items, answers[GREEDY], answers[label], self.benchmark.says_yes)
+            made = {}
+            if self.benchmark.has_controls:
+                made = controls.from_greedy(self.benchmark, items, answers[GREEDY], answers[label])
             for kind, rows in made.items():
                 found = self.estimate(items, rows)
                 against[kind] = {"metrics": found.values, "difference": _differences(own, found)}
@@ -141,8 +143,9 @@ class Study:
         )
 
 
-def answer_of(record: Record) -> Answer:
-    return Answer(record["text"], margin=record.get("margin", math.nan), cut_off=record["cut_off"])
+def answer_of(record: Record, greedy: Record | None = None) -> Answer:
+    margin, stock = record.get("margin", math.nan), greedy["text"] if greedy else None
+    return Answer(record["text"], margin=margin, cut_off=record["cut_off"], stock=stock)
 
 
 def failures_of(records: Iterable[Record]) -> dict[str, str]:

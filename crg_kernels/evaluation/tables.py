@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 Report = dict[str, Any]
 _NAMES = {
     "chair_i_distinct": "CHAIRi, distinct",
+    "chair_i_strict": "CHAIRi, strict",
+    "invented_strict": "Invented in 100 captions, strict",
+    "unchanged": "Same as stock",
     "chair_i": "CHAIRi",
     "chair_s": "CHAIRs",
     "chair": "CHAIR",
@@ -19,7 +22,7 @@ _NAMES = {
     "amber_score": "AMBER score",
 }
 _COUNTS = ("tp", "fp", "tn", "fn")
-_LOWER_IS_BETTER = ("chair_i_distinct", "chair_i", "chair_s", "chair", "hallucination_rate")
+_LOWER_IS_BETTER = ("chair_i_distinct", "chair_i_strict", "chair_i", "chair_s", "chair", "hallucination_rate")
 _NEITHER = ("yes_rate",)
 
 

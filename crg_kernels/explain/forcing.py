@@ -1,6 +1,7 @@
 """Teacher forcing: the route effects on each token of a given answer."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,9 @@ from crg_kernels.config import CRGConfig
 from crg_kernels.decoding.effects import measure
 from crg_kernels.errors import InputError, NumericalError
 from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.inquiry import Inquiry, Margins
 from crg_kernels.models.prompt import prompt_of, with_positions, with_text
+from crg_kernels.models.vocabulary import Vocabulary
 from crg_kernels.ops.contract import visual_sources
 from crg_kernels.runtime.engine import open_decoder
 from crg_kernels.runtime.interface import Decoder, DecoderSpec, Probe
@@ -32,6 +35,11 @@ class Forced(NamedTuple):
     sources: Tensor  # [visual key]: α_j⟨G, v_j⟩, summed over the scored layers' heads.
 
 
+class Scored(NamedTuple):
+    forced: Forced
+    margins: Margins | None  # For the things that the answer names, if the model was asked.
+
+
 def candidates(logits: Tensor) -> tuple[Tensor, Tensor]:
     return logits.softmax(-1).topk(min(_CANDIDATES, logits.shape[-1]))
 
@@ -44,7 +52,8 @@ def force(
     positions: Sequence[int] | None = None,
     attention: bool = False,
     layers: tuple[int, ...] | None = None,
-) -> Forced:
+    ask_with: Vocabulary | None = None,
+) -> Scored:
     """For one prompt, at the rising `positions` of its answer, or at all. `layers` include the scored."""
     ids = inputs.get("input_ids")
     if ids is None or len(ids) != 1:
@@ -54,7 +63,8 @@ def force(
     scored = slice(-len(anatomy.scored_layers), None)
     visual_keys = int(anatomy.is_visual(ids).sum())
     spec = DecoderSpec(layers or anatomy.scored_layers, config.backend, config.decoder, pending=ROWS)
-    parts = []
+    spec = spec._replace(goes_back=ask_with is not None)
+    parts, margins = [], None
     with open_decoder(anatomy, spec) as decoder:
         for steps, logits in _sweeps(decoder, anatomy, inputs, answer, positions or range(len(answer))):
             tokens = [answer[step] for step in steps]
@@ -71,7 +81,11 @@ def force(
             shares = measured.visual_shares(scored)
             parts.append(Forced(measured.effects, shares, chance, *candidates(logits), masses, sources))
             decoder.clear_pending()
-    return Forced._make(torch.cat(field).cpu() for field in zip(*parts, strict=True))
+        if ask_with:  # A lockstep decoder has loaded just the prompt, and so has a recurrent model's.
+            token = None if decoder.lockstep or anatomy.is_recurrent else int(ids[0, -1])
+            inquiry = Inquiry(ask_with, partial(decoder.aside, Probe(0, ids.shape[1] - 1, token)))
+            margins = inquiry.about_answer(ids[0].tolist(), answer) if visual_keys else {}
+    return Scored(Forced._make(torch.cat(field).cpu() for field in zip(*parts, strict=True)), margins)
 
 
 def _attention_on_image(decoder: Decoder, visual_keys: int) -> tuple[Tensor, Tensor]:

@@ -54,15 +54,17 @@ def inspect(
         raise InputError(f"A trace holds from 1 to {MOST_TOKENS} tokens, not {length}.")
     inputs = Chat(model, processor, one_tile).inputs([photo], prompt, length)
     prompt_ids, layers = inputs["input_ids"][0], tuple(anatomy.attention)
-    output = None
+    output, vocabulary = None, Vocabulary(model, processor)
     with Features(anatomy).remembering():
         if answer is None:
             options = GREEDY | {"max_new_tokens": length, "output_routes": True, "output_logits": True}
-            output = gated_generate(
-                model, Gating(config, Vocabulary(model, processor)), (), {**inputs, **options}
-            )
+            options["output_doubts"] = False
+            output = gated_generate(model, Gating(config, vocabulary), (), {**inputs, **options})
             tokens = output.sequences[0, len(prompt_ids) :].tolist()
-        forced = force(anatomy, config, inputs, tokens, attention=True, layers=layers)
+        ask_with = None if calibration else vocabulary
+        forced, margins = force(
+            anatomy, config, inputs, tokens, attention=True, layers=layers, ask_with=ask_with
+        )
 
     def named(chances: Tensor, best: Tensor) -> Candidates:
         return [
@@ -80,27 +82,36 @@ def inspect(
         name="" if isinstance(image, Image) else Path(image).name,
         photo=photo,
         prompt=prompt,
-        reading=read_words(model, tokenizer, prompt_ids, tokens, forced.shares, calibration),
+        reading=read_words(
+            model, tokenizer, prompt_ids, tokens, forced.shares, forced.chance.log(), calibration, margins
+        ),
         layers=layers,
         visual=visual,
         text=text,
         attention=forced.attention,
+        probabilities=forced.chance.tolist(),
+        gated_layers=config.method.layers_in(anatomy),
+        proposal_visual=torch.zeros_like(visual),
+        proposal_text=torch.zeros_like(text),
         gates=torch.ones_like(text),
         visual_gates=torch.ones_like(visual),
         conflicts=torch.zeros_like(visual, dtype=torch.uint8),
         sources=layout and layout.spread(forced.sources),
         box=layout.box if layout else WHOLE,
         replaced=[None] * len(tokens),
+        taken_back=[None] * len(tokens),
         before=likeliest,
         after=list(likeliest),
         actions=["Nothing was gated here."] * len(tokens),
     )
-    gated = [layers.index(layer) for layer in config.method.layers_in(anatomy)]
-    if output is None:
-        trace.conflicts[:, gated] = _numbered_conflicts(visual[:, gated], text[:, gated])
+    gated = [layers.index(layer) for layer in trace.gated_layers]
+    routes = output and output.routes
+    trace.proposal_visual[:, gated] = routes.visual[0].to(visual) if routes else visual[:, gated]
+    trace.proposal_text[:, gated] = routes.text[0].to(text) if routes else text[:, gated]
+    in_a, in_b = conflicts(trace.proposal_visual, trace.proposal_text)
+    trace.conflicts = in_a.byte() + 2 * in_b.byte()
+    if output is None or routes is None:
         return trace
-    routes = output.routes
-    trace.conflicts[:, gated] = _numbered_conflicts(routes.visual[0], routes.text[0])
     trace.gates[:, gated] = routes.gates[0].to(text)
     trace.visual_gates[:, gated] = routes.visual_gates[0].to(visual)
     for step in routes.acted[0].nonzero()[:, 0].tolist():
@@ -111,12 +122,12 @@ def inspect(
         trace.actions[step] = (
             f"Here {output.method} gated {visual_count} visual and {text_count} text routes."
         )
+    for step, dropped, reason in reversed(output.taken_back[0]):  # The first try is the stock model's.
+        trace.taken_back[step] = _piece(tokenizer, dropped[0]) + tokenizer.decode(
+            dropped[1:], skip_special_tokens=True
+        )
+        trace.actions[step] = f"Here {output.method} took words back, as the model denied {reason!r}."
     return trace
-
-
-def _numbered_conflicts(visual: Tensor, text: Tensor) -> Tensor:
-    in_a, in_b = conflicts(visual.cpu(), text.cpu())
-    return in_a.byte() + 2 * in_b.byte()
 
 
 def _piece(tokenizer: Any, token: int) -> str:

@@ -11,7 +11,7 @@ from crg_kernels.explain.forcing import force
 from crg_kernels.explain.words import Reading, read_words
 from crg_kernels.hf.switch import config_for
 from crg_kernels.models.anatomy import Anatomy
-from crg_kernels.models.vocabulary import answer_tokens
+from crg_kernels.models.vocabulary import Vocabulary, answer_tokens
 
 Calibrated = Calibration | str | Path | None
 
@@ -29,7 +29,9 @@ def words(
     start = len(ids) - output.proposals.shape[1]
     tokens, shares = ids[start : start + length].tolist(), output.routes.shares[row, :length]
     tokenizer = getattr(processor, "tokenizer", processor)
-    return read_words(model, tokenizer, ids[:start], tokens, shares, Calibration.of(model, calibration))
+    calibration, margins = Calibration.of(model, calibration), output.margins and output.margins[row]
+    log_probabilities = output.routes.log_probabilities[row, :length]
+    return read_words(model, tokenizer, ids[:start], tokens, shares, log_probabilities, calibration, margins)
 
 
 def grounding(
@@ -45,6 +47,17 @@ def grounding(
     if not isinstance(text, str) or not text.strip():
         raise InputError(f"The answer to score must be some text, not {text!r:.40}.")
     calibration, tokens = Calibration.of(model, calibration), answer_tokens(processor, text)
-    found = force(Anatomy(model), config_for(model, config), inputs, tokens)
+    anatomy = Anatomy(model)
+    ask_with = None if calibration else Vocabulary(anatomy.model, processor)
+    found, margins = force(anatomy, config_for(model, config), inputs, tokens, ask_with=ask_with)
     tokenizer = getattr(processor, "tokenizer", processor)
-    return read_words(model, tokenizer, inputs["input_ids"][0], tokens, found.shares, calibration)
+    return read_words(
+        model,
+        tokenizer,
+        inputs["input_ids"][0],
+        tokens,
+        found.shares,
+        found.chance.log(),
+        calibration,
+        margins,
+    )

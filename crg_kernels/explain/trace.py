@@ -23,8 +23,13 @@ from crg_kernels.extras import require_extra
 from crg_kernels.io.outputs import Format, is_stream, write_file
 from crg_kernels.methods.gating import vri
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAPS = ("visual", "text", "vri", "attention", "gates", "conflicts", "visual_gates")
+PROPOSAL_MAPS = ("proposal_visual", "proposal_text")
+_PLAIN_FIELDS = (
+    *("model", "method", "name", "prompt", "layers", "gated_layers", "box"),
+    *("probabilities", "replaced", "taken_back", "before", "after", "actions"),
+)
 Candidates = list[tuple[str, float]]
 
 
@@ -42,12 +47,18 @@ class Trace:
     visual: Tensor  # Δvis on the emitted token
     text: Tensor  # Δtxt
     attention: Tensor  # VAR
+    probabilities: list[float]  # Each token's, under the ungated model.
+    # The next five maps are all from the pass that decoded. Outside its layers they are 0, or 1 for gates.
+    gated_layers: tuple[int, ...]
+    proposal_visual: Tensor  # Δvis on the proposal
+    proposal_text: Tensor  # Δtxt
     gates: Tensor  # g_txt
     visual_gates: Tensor  # g_vis
-    conflicts: Tensor  # 0, 1 for A or 2 for B, by the effects on the proposal, in the gated layers.
+    conflicts: Tensor  # 0, 1 for A or 2 for B.
     sources: Tensor | None  # [token, row, column]: where in `box` of the photo the visual effect came from.
     box: Box
     replaced: list[str | None]  # The proposal, where it was not emitted.
+    taken_back: list[str | None]  # What first stood from this token on, where a reviewer took it back.
     before: list[Candidates]
     after: list[Candidates]
     actions: list[str]
@@ -77,10 +88,9 @@ class Trace:
 
 
 def _tensors(trace: Trace) -> bytes:
-    tensors = {name: getattr(trace, name) for name in (*MAPS, "sources")}
+    tensors = {name: getattr(trace, name) for name in (*MAPS, *PROPOSAL_MAPS, "sources")}
     tensors["grounding"] = torch.tensor(trace.reading.grounding)
-    names = ("model", "method", "name", "prompt", "layers", "box", "replaced", "before", "after", "actions")
-    about = json.dumps({name: getattr(trace, name) for name in names} | trace.reading.scores())
+    about = json.dumps({name: getattr(trace, name) for name in _PLAIN_FIELDS} | trace.reading.scores())
     present = {name: x.contiguous() for name, x in tensors.items() if x is not None}
     return safetensors.torch.save(present, {"format_version": str(FORMAT_VERSION), "trace": about})
 
@@ -88,12 +98,15 @@ def _tensors(trace: Trace) -> bytes:
 def _table(trace: Trace) -> str:
     """A piece is written as a JSON string, which a spreadsheet takes for no formula."""
     table = csv.writer(file := io.StringIO())
-    table.writerow(["format_version", "token", "piece", "grounding", "layer", "head", *MAPS, "method"])
+    header = ["format_version", "token", "piece", "grounding", "layer", "head", *MAPS, "method"]
+    table.writerow([*header, *PROPOSAL_MAPS, "probability"])
     cells = product(enumerate(trace.reading.pieces), trace.layers, range(trace.visual.shape[2]))
-    values = torch.stack([getattr(trace, name).float() for name in MAPS], -1).flatten(0, 2).tolist()
-    for ((step, piece), layer, head), row in zip(cells, values, strict=True):
-        grounding, *row = (f"{value:.6g}" for value in (trace.reading.grounding[step], *row))
-        table.writerow([FORMAT_VERSION, step, json.dumps(piece), grounding, layer, head, *row, trace.method])
+    maps = torch.stack([getattr(trace, name).float() for name in (*MAPS, *PROPOSAL_MAPS)], -1)
+    for ((step, piece), layer, head), row in zip(cells, maps.flatten(0, 2).tolist(), strict=True):
+        numbers = (trace.reading.grounding[step], *row, trace.probabilities[step])
+        grounding, *values = (f"{number:.6g}" for number in numbers)
+        values.insert(len(MAPS), trace.method or "")
+        table.writerow([FORMAT_VERSION, step, json.dumps(piece), grounding, layer, head, *values])
     return file.getvalue()
 
 

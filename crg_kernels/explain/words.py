@@ -1,21 +1,26 @@
 """From tokens' scores to words, and which of those are doubtful."""
 
+import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from crg_kernels.errors import InputError
-from crg_kernels.explain.calibration import UNCALIBRATED, Calibration, embedded, risk
-from crg_kernels.models.vocabulary import is_new_content_word
+from crg_kernels.explain.calibration import Calibration, embedded, risk
+from crg_kernels.models.anatomy import Anatomy
+from crg_kernels.models.inquiry import Margins, belief
+from crg_kernels.text.things import Thing, first_claims
+from crg_kernels.text.words import SENTENCE, WORD, forms, is_new_content_word, pieces_of
 
 MARK = "(?)"
-_WORD = re.compile(r"[^\W\d_]+(?:['’][^\W\d_]+)?")
-_SENTENCE = re.compile(r".+?(?:(?<![0-9])[.!?]+[\"'”’)]*\s+|[。！？]\s*|\n\s*|\Z)", re.DOTALL)
+Basis = Literal["questions", "calibration"] | None  # What the doubts rest on.
+# A thing is doubtful if the belief in it and its weighted grounding add up to less than the bar.
+_GROUNDING_WEIGHT, _BAR = 10.0, -2.0
+_DOUBT_SCALE = 3.0  # The nats over which the odds of doubt change by e.
 
 
 class Word(NamedTuple):
@@ -24,7 +29,7 @@ class Word(NamedTuple):
     tokens: tuple[int, int]  # Its first token, and the one after its last.
     new: bool  # Whether it is a content word that neither the prompt nor the answer has used before.
     grounding: float = float("nan")  # That of its first token, where the model chose it.
-    # For a new word of a calibrated model: how much it is like an object's name, and the chance of invention.
+    # Where it was scored: how much it is like an object's name, and how likely that is invented, from 0 to 1.
     thing: float | None = None
     doubt: float | None = None
     doubtful: bool = False
@@ -40,7 +45,12 @@ class Reading(NamedTuple):
     pieces: list[str]  # Each token's part of the text. A character of several tokens belongs to the last.
     grounding: list[float]  # For each token.
     words: list[Word]
-    calibrated: bool
+    basis: Basis
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether the words were scored for doubt."""
+        return self.basis is not None
 
     @property
     def text(self) -> str:
@@ -57,36 +67,32 @@ class Reading(NamedTuple):
 
     def scores(self) -> dict[str, Any]:
         """For JSON."""
-        return self._asdict() | {"words": [word._asdict() for word in self.words]}
+        words = [word._asdict() for word in self.words]
+        return self._asdict() | {"words": words, "calibrated": self.calibrated}
 
     def _doubtful(self) -> list[Word]:
         if not self.calibrated:
-            raise InputError(UNCALIBRATED)
+            raise InputError(
+                "The model was not asked about this answer, so no word can be marked. "
+                "Enable it with its processor, and call generate with output_doubts=True."
+            )
         return [word for word in self.words if word.doubtful]
 
 
 def without_sentences(text: str, places: Sequence[int]) -> str:
-    kept = (x[0] for x in _SENTENCE.finditer(text) if not any(x.start() <= at < x.end() for at in places))
+    kept = (x[0] for x in SENTENCE.finditer(text) if not any(x.start() <= at < x.end() for at in places))
     return "".join(kept).strip()
-
-
-def pieces_of(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
-    prefixes = [tokens[:end] for end in range(1, len(tokens) + 1)]
-    texts = tokenizer.batch_decode(prefixes, skip_special_tokens=True)
-    whole = texts[-1].strip()
-    shared = (len(commonprefix([text.lstrip(), whole])) for text in texts)  # noqa: RUF071 (not paths)
-    return [whole[start:end] for start, end in pairwise([0, *accumulate(shared, max)])]
 
 
 def find_words(prompt: str, pieces: Sequence[str]) -> Iterator[Word]:
     """An answer's words, without scores."""
     ends = list(accumulate(map(len, pieces)))
-    used = {form for word in _WORD.findall(prompt) for form in _forms(word)}
-    for match in _WORD.finditer("".join(pieces)):
+    used = {form for word in WORD.findall(prompt) for form in forms(word)}
+    for match in WORD.finditer("".join(pieces)):
         first, last = bisect_right(ends, match.start()), bisect_right(ends, match.end() - 1)
-        forms = _forms(match[0])
-        new = is_new_content_word(forms[0], used) and not re.search("n['’]t$", match[0])
-        used.update(forms)
+        spellings = forms(match[0])
+        new = is_new_content_word(spellings[0], used) and not re.search("n['’]t$", match[0])
+        used.update(spellings)
         yield Word(match[0], match.start(), (first, last + 1), new)
 
 
@@ -96,23 +102,42 @@ def read_words(
     prompt: Tensor,
     tokens: Sequence[int],
     shares: Tensor,
+    log_probabilities: Tensor,
     calibration: Calibration | None,
+    margins: Margins | None = None,
 ) -> Reading:
     """One answer, from the prompt's ids, its own tokens and their `shares` [token, layer, head]."""
     pieces, grounding = pieces_of(tokenizer, tokens), shares.sum((1, 2)).tolist()
-    chances = calibration.chances(embedded(model, tokens), shares).tolist() if calibration else []
-    words = []
-    for word in find_words(tokenizer.decode(prompt, skip_special_tokens=True), pieces):
-        word = word._replace(grounding=grounding[word.tokens[0]])
-        if word.new and calibration:
-            thing, doubt = chances[word.tokens[0]]
-            doubtful = risk(thing, doubt) >= calibration.threshold
-            word = word._replace(thing=thing, doubt=doubt, doubtful=doubtful)
-        words.append(word)
-    return Reading(pieces, grounding, words, calibration is not None)
+    asked = tokenizer.decode(prompt, skip_special_tokens=True)
+    words = [word._replace(grounding=grounding[word.tokens[0]]) for word in find_words(asked, pieces)]
+    if calibration:
+        calibration.check_tiling(int(Anatomy(model).is_visual(prompt).sum()))
+        chances = calibration.chances(embedded(model, tokens), shares).tolist()
+        words = [_calibrated(x, chances[x.tokens[0]], calibration.threshold) if x.new else x for x in words]
+        return Reading(pieces, grounding, words, "calibration")
+    if margins is None:
+        return Reading(pieces, grounding, words, None)
+    things = first_claims(asked, "".join(pieces))
+    return Reading(
+        pieces, grounding, _questioned(words, things, margins, log_probabilities.tolist()), "questions"
+    )
 
 
-def _forms(word: str) -> tuple[str, ...]:
-    """The word, and what may be its singular or plural."""
-    word = re.split("['’]", word.lower())[0]
-    return word, f"{word}s", f"{word}es", word.removesuffix("s"), word.removesuffix("es")
+def _calibrated(word: Word, chances: list[float], threshold: float) -> Word:
+    thing, doubt = chances
+    return word._replace(thing=thing, doubt=doubt, doubtful=risk(thing, doubt) >= threshold)
+
+
+def _questioned(
+    words: list[Word], things: Iterable[Thing], margins: Margins, log_probabilities: list[float]
+) -> list[Word]:
+    """A thing's doubt goes on its last word."""
+    by_end, by_start = {word.end: word for word in words}, {word.start: word for word in words}
+    for thing in things:
+        if (margin := margins.get(thing.text)) is not None:
+            first = by_start[thing.start]
+            support = belief(margin, log_probabilities[first.tokens[0]]) + _GROUNDING_WEIGHT * first.grounding
+            shortfall = _BAR - support
+            doubt = (1 + math.tanh(shortfall / _DOUBT_SCALE / 2)) / 2  # The logistic function.
+            by_end[thing.end] = by_end[thing.end]._replace(thing=1.0, doubt=doubt, doubtful=shortfall > 0)
+    return list(by_end.values())

@@ -118,6 +118,9 @@ class _Decoding:
         self._anatomy, self._gating, self._arguments = anatomy, gating, kwargs
         self._visual_mask = kwargs.pop("visual_mask", None)
         self._keeps_routes = bool(kwargs.pop("output_routes", False))
+        self._inquires = kwargs.pop("output_doubts", None)
+        if self._inquires is None:
+            self._inquires = self._keeps_routes and gating.vocabulary.can_ask()
         self._counts = kwargs.pop("ngram_counts", None)
         if not isinstance(self._counts, NgramCounts | None):
             raise InputError(f"ngram_counts must be a crg.NgramCounts, not {type(self._counts).__name__}.")
@@ -130,8 +133,8 @@ class _Decoding:
         if self._gating.ignores_processors:
             prepared.processors = LogitsProcessorList()
         call = prepared.call(self._arguments.get("logits_processor") or ())
-        if self._keeps_routes and not call.as_dict:
-            raise InputError("output_routes=True needs return_dict_in_generate=True.")
+        if (self._keeps_routes or self._inquires) and not call.as_dict:
+            raise InputError("output_routes=True and output_doubts=True need return_dict_in_generate=True.")
         prompt = prepared.prompt(self._anatomy, self._visual_mask)
         require_room(prompt.cache, prompt.length - 1 + call.limit)
         second_prompt = None
@@ -146,7 +149,9 @@ class _Decoding:
     def _run(self, call: Call, prompt: Prompt, second_prompt: Prompt | None, keeps_cache: bool) -> Any:
         config, vocabulary, _ = self._gating
         rows = [(call, row) for row in range(len(call.ids))]
-        plan = Plan(self._anatomy, config, vocabulary, len(rows), call.limit, self._keeps_routes)
+        plan = Plan(
+            self._anatomy, config, vocabulary, len(rows), call.limit, self._keeps_routes, self._inquires
+        )
         if len(rows) > 1 and not call.rule.is_stateless:
             plan.go_in_lockstep(call.pad)
         elif keeps_cache or call.outputs_scores or call.outputs_logits:  # These cover the padding too.
@@ -157,6 +162,8 @@ class _Decoding:
             with meter.phase("other"):
                 while loop.running():
                     loop.advance(on_tokens=transcript.update)
+            for sequence in sequences if self._inquires else ():
+                sequence.inquire()
             if keeps_cache:
                 answers = transcript.answers
                 length = prompt.length - 1 + answers.shape[1]

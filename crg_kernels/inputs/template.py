@@ -41,6 +41,16 @@ class Template:
             before = found = ""
         return before if found else self.question(question, images=1)
 
+    def around_next_question(self) -> tuple[str, str]:
+        """What stands between an answer and the next question, and between that and its own answer."""
+        roles = ("assistant", "user", "assistant")
+        turns = [self._turn("user", "Is it?", images=1), *(self._turn(role, _PROBE) for role in roles)]
+        try:
+            parts = self._render(turns).split(_PROBE) if self._owner else []
+        except InputError:  # Some templates are for a single question.
+            parts = []
+        return (parts[1], parts[2]) if len(parts) == len(turns) else ("\n", "\n")
+
     def _turn(self, role: str, text: str, images: int = 0) -> dict[str, Any]:
         return {"role": role, "content": _parts(text, images) if self._takes_parts else text}
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from crg_kernels.defaults import BATCH_SIZE, DEFAULT_PROMPT
 from crg_kernels.errors import InputError
-from crg_kernels.explain.calibration import UNCALIBRATED, Calibration
+from crg_kernels.explain.calibration import Calibration
 from crg_kernels.explain.scores import Calibrated, words
 from crg_kernels.hf.switch import config_of
 from crg_kernels.inputs.chat import Chat
@@ -61,6 +61,7 @@ def answer(
     with ExitStack() as stack:
         path = Path(output or Path(stack.enter_context(tempfile.TemporaryDirectory()), "answers.jsonl"))
         job = ResumableJob(model, processor, path, one_tile, batch_size, features, describer=scorer)
+        job.inquires = scorer is not None and calibration is None
         decisive: Settings = {
             "benchmark": None,
             "max_new_tokens": max_new_tokens,
@@ -70,7 +71,7 @@ def answer(
             if os.path.exists(path):  # noqa: PTH110 (Path's raises for a name that is too long)
                 require_writable(path, format=None, inputs=[x for x in sources if isinstance(x, Path)])
             decisive = job.model_settings() | decisive
-            decisive |= _scoring_settings(decisive["model"], scorer is not None, doubtful, calibration)
+            decisive |= _scoring_settings(scorer is not None, doubtful, calibration)
         elif job.team.size > 1:
             raise InputError("Several processes need an --output file, which they share.")
         with job.opened(requests, configs, decisive):
@@ -83,8 +84,6 @@ def word_scorer(chat: Chat, doubtful: Doubtful, calibration: Calibrated) -> Desc
     if doubtful not in (None, "mark", "drop"):
         raise InputError(f"doubtful must be None, 'mark' or 'drop', not {doubtful!r}.")
     calibration = Calibration.of(chat.model, calibration)
-    if doubtful and calibration is None:
-        raise InputError(UNCALIBRATED)
 
     def describe(output: Any) -> Record:
         reading = words(chat.model, chat.processor, output, calibration=calibration)
@@ -96,8 +95,8 @@ def word_scorer(chat: Chat, doubtful: Doubtful, calibration: Calibrated) -> Desc
     return describe
 
 
-def _scoring_settings(model: str, scores: bool, doubtful: Doubtful, given: Calibration | None) -> Settings:
-    used = (given or Calibration.shipped(model)) if scores else None
+def _scoring_settings(scores: bool, doubtful: Doubtful, given: Calibration | None) -> Settings:
+    used = given if scores else None
     return {
         "scores": scores,
         "mark_doubtful": doubtful == "mark",

@@ -39,8 +39,10 @@ class Task(NamedTuple):
 class Driver:
     """On the general decoder, whose seats move in lockstep, a batch is refilled once all of it has ended."""
 
-    def __init__(self, prefiller: Prefiller, batch_size: int, keeps_routes: bool = False) -> None:
-        self._prefiller, self._keeps_routes = prefiller, keeps_routes
+    def __init__(
+        self, prefiller: Prefiller, batch_size: int, keeps_routes: bool = False, inquires: bool = False
+    ) -> None:
+        self._prefiller, self._keeps_routes, self._inquires = prefiller, keeps_routes, inquires
         self.batch_size = batch_size if prefiller.batches else 1
         self.vocabulary = Vocabulary(prefiller.anatomy.model, prefiller.chat.processor)
         self._counts = NgramCounts()
@@ -53,7 +55,9 @@ class Driver:
         while first_tasks := list(islice(waiting, self.batch_size)):
             steps = max(task.call.limit for task in first_tasks)
             anatomy = self._prefiller.anatomy
-            plan = Plan(anatomy, config, self.vocabulary, len(first_tasks), steps, self._keeps_routes)
+            plan = Plan(
+                anatomy, config, self.vocabulary, len(first_tasks), steps, self._keeps_routes, self._inquires
+            )
             with open_loop(plan, first_tasks[0].call.pad, self._counts) as loop:
                 batch = _Batch(loop, self._prefiller)
                 if plan.lockstep:
@@ -99,6 +103,8 @@ class _Batch:
             key, transcript = self._seated.pop(sequence)
             try:
                 transcript.update()
+                if self._loop.plan.inquires:
+                    sequence.inquire()
                 ended.append((key, transcript.output()))
             except NumericalError as error:
                 ended.append((key, error))

@@ -32,10 +32,15 @@ class Job:
     """Prefills are kept for later runs, until they fill `spare_bytes`."""
 
     def __init__(
-        self, prefiller: Prefiller, batch_size: int, describe: Describe | None = None, spare_bytes: int = 0
+        self,
+        prefiller: Prefiller,
+        batch_size: int,
+        describe: Describe | None = None,
+        spare_bytes: int = 0,
+        inquires: bool = False,
     ) -> None:
         self.prefiller, self._describe = prefiller, describe
-        self._driver = Driver(prefiller, batch_size, keeps_routes=describe is not None)
+        self._driver = Driver(prefiller, batch_size, keeps_routes=describe is not None, inquires=inquires)
         self._spare_bytes = spare_bytes
         self._kept: dict[tuple[str, tuple[Path, ...], str], Prefilled] = {}
 
@@ -130,9 +135,11 @@ class Job:
         record |= {
             "text": self.prefiller.chat.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip(),
             "tokens": len(tokens),
-            "changed": int(tokens.ne(outcome.proposals).sum()),
+            "changed": int(tokens.ne(outcome.proposals).sum()) + len(outcome.taken_back[0]),
             "cut_off": int(tokens[-1]) not in (eos if isinstance(eos, list) else [eos]),
         }
+        if taken_back := outcome.taken_back[0]:
+            record["taken_back"] = [x.reason for x in taken_back]
         if self._describe:
             record |= self._describe(outcome)
         if request.question:

@@ -38,6 +38,7 @@ class ResumableJob:
     features: str | Path | None = None
     spare_bytes: int = 0
     describer: Callable[[Chat], Describe] | None = None
+    inquires: bool = False  # Whether the model is asked about the things in its answers.
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -56,7 +57,7 @@ class ResumableJob:
             chat = chat_of(self.model, self.processor, configs, self.one_tile)
             prefiller = Prefiller(chat, Path(self.features) if self.features else None)
             describe = self.describer(chat) if self.describer else None
-            self._job = Job(prefiller, self.batch_size, describe, self.spare_bytes)
+            self._job = Job(prefiller, self.batch_size, describe, self.spare_bytes, self.inquires)
         return self._job
 
     @contextmanager

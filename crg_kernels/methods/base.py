@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from crg_kernels.errors import InputError
+from crg_kernels.methods.review import Reviewer
 from crg_kernels.methods.settings import LayerRange, validated
 from crg_kernels.models.anatomy import Anatomy
 from crg_kernels.models.vocabulary import Vocabulary
@@ -127,6 +128,12 @@ class Method:
 
     def guide(self, logits: Tensor, second_logits: Tensor) -> Tensor:
         """The logits [vocabulary] that the token is chosen from, given those after the second prompt."""
+        raise NotImplementedError
+
+    # What it does with the answer so far.
+
+    def reviewer(self, prompt: tuple[int, ...], vocabulary: Vocabulary) -> Reviewer:
+        """For an answer about an image. No token is streamed before the reviewer has accepted it."""
         raise NotImplementedError
 
     # What follows from the above.

@@ -2,25 +2,22 @@
 
 import math
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from crg_kernels.methods.base import PLAUSIBLE, Method, Position, plausible
+from crg_kernels.methods.base import PLAUSIBLE, Position, plausible
+from crg_kernels.methods.blind import BlindForward
 from crg_kernels.methods.settings import Strength
-from crg_kernels.models.vocabulary import Vocabulary, is_new_content_word
 from crg_kernels.ops.indices import token_table
 from crg_kernels.ops.replays import replayed
+from crg_kernels.text.words import is_new_content_word
 
 _HORIZON = 128  # Later on, few new words are grounded, and demoting them drives the model into loops.
 
 
-class RouteContrast(Method):
-    """Its state is the set of words that the prompt and the answer have used."""
-
+class RouteContrast(BlindForward):
     name = "contrast"
-    needs_effects = False
     margin = reach = -math.log(PLAUSIBLE)
 
     contrast: Strength = 3.0
@@ -29,21 +26,6 @@ class RouteContrast(Method):
     @property
     def needs_gated_forward(self) -> bool:
         return self.contrast > 0
-
-    def default_layers(self, model_config: Any) -> tuple[int, int]:
-        count = model_config.get_text_config(decoder=True).num_hidden_layers
-        return count // 2, count - 1
-
-    def prepare(self, vocabulary: Vocabulary) -> None:
-        vocabulary.load()
-
-    def start(self, prompt: tuple[int, ...], vocabulary: Vocabulary) -> frozenset[str]:
-        return frozenset(vocabulary.word(token) for token in set(prompt))
-
-    def advance(self, position: Position, token: int) -> frozenset[str]:
-        if position.step >= _HORIZON:
-            return position.state
-        return position.state | {position.vocabulary.word(token)}
 
     def acts(self, position: Position) -> bool:
         vocabulary, token = position.vocabulary, position.likeliest
@@ -54,11 +36,6 @@ class RouteContrast(Method):
             and vocabulary.opens_content(token)
             and is_new_content_word(vocabulary.word(token), position.state)
         )
-
-    def gates(self, effects: Tensor) -> Tensor:
-        gates = torch.ones_like(effects)
-        gates[..., 0].zero_()
-        return gates
 
     def combine(self, position: Position, gated_logits: Tensor) -> Tensor:
         logits = position.logits

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from crg_kernels.errors import InputError
-from crg_kernels.methods import PAI, VCD, Method, RandomHeads, RouteContrast, RouteGating, Ungated
+from crg_kernels.methods import PAI, VCD, Method, RandomHeads, RouteContrast, RouteGating, Ungated, Verify
 
 # Settings alone select the first of these that has them all.
 BUILT_IN: dict[str, type[Method]] = {
-    kind.name: kind for kind in (RouteContrast, RouteGating, VCD, PAI, RandomHeads, Ungated)
+    kind.name: kind for kind in (RouteContrast, RouteGating, Verify, VCD, PAI, RandomHeads, Ungated)
 }
 PLUS_VCD = "+vcd"
 

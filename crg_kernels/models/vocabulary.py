@@ -1,7 +1,7 @@
 """What a model's tokens spell: words, content words, and Yes and No."""
 
 import re
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, wraps
 from os.path import commonprefix
 from typing import Any, TypeVar
@@ -11,25 +11,13 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from crg_kernels.errors import InputError
 from crg_kernels.inputs.template import Template
+from crg_kernels.models.questions import Questions
+from crg_kernels.text.words import is_new_content_word
 
 T = TypeVar("T")
-FUNCTION_WORDS = frozenset(
-    """a about above across after against all along also although am among an and another any are around as at
-    be because been before behind being below beneath beside between beyond both but by can could did do does
-    down during each either every few for from had has have having he her here hers him his how however i if
-    in inside into is it its itself just many may me might more most much must my near neither no nor not of
-    off on onto or other our out outside over several shall she should since so some such than that the their
-    them then there these they this those though through to too toward towards under until up upon us very was
-    we were what when where whether which while who whom whose why will with within without would yes yet you
-    your""".split()  # noqa: SIM905
-)
 _SPACES = "Ġ▁ "  # How tokenizers spell one.
 _OPENING = re.compile(f"[{_SPACES}][a-z]+")  # A name may rightly come from general knowledge.
-
-
-def is_new_content_word(word: str, used: Container[str] = ()) -> bool:
-    """For a word in lower case, given those that the prompt and the answer have used."""
-    return word not in FUNCTION_WORDS and word not in used
+_WORD_OPENING = re.compile(f"[{_SPACES}][A-Za-z]+|[A-Z][A-Za-z]*")
 
 
 def _remembered(method: Callable[..., T]) -> Callable[..., T]:
@@ -65,7 +53,7 @@ class Vocabulary:
     @_remembered
     def yes_no(self) -> tuple[int, int]:
         """Where a chat answered with Yes first differs from the same chat answered with No."""
-        processor = self._processor or _from_checkpoint(*self._checkpoint, AutoProcessor)
+        processor = self._whole_processor()
         for yes, no in zip(answer_tokens(processor, "Yes"), answer_tokens(processor, "No"), strict=False):
             if yes != no:
                 return yes, no
@@ -74,9 +62,40 @@ class Vocabulary:
             "Pass the model's own processor."
         )
 
+    @_remembered
+    def questions(self) -> Questions:
+        return Questions(self._whole_processor())
+
+    @_remembered
+    def can_ask(self) -> bool:
+        """Not for a model that has neither a processor nor a checkpoint with one."""
+        try:
+            self.load()
+            self.questions()
+        except InputError:
+            return False
+        return True
+
+    def _whole_processor(self) -> Any:
+        return self._processor or _from_checkpoint(*self._checkpoint, AutoProcessor)
+
     def word(self, token: int) -> str:
         """The token's letters, whatever their case and whether or not a space comes first."""
         return self._piece(token).lstrip(_SPACES).lower()
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        return self.load().decode(list(tokens), skip_special_tokens=True).strip()
+
+    def opens_word(self, token: int) -> bool:
+        """Whether the token is Latin letters that follow a space or are capitalised."""
+        return bool(_WORD_OPENING.fullmatch(self._piece(token)))
+
+    def single_tokens(self, texts: tuple[str, ...]) -> frozenset[int]:
+        """Those that spell one of these texts in the middle of a sentence."""
+        spellings = (self.load().encode(f"a{text}", add_special_tokens=False) for text in texts)
+        return frozenset(
+            ids[-1] for text, ids in zip(texts, spellings, strict=True) if self._text(ids[-1]) == text.strip()
+        )
 
     def is_content(self, token: int) -> bool:
         """Whether the token is letters or digits, anywhere in a word, that are no function word."""
@@ -108,7 +127,7 @@ class Vocabulary:
         return self.load().convert_ids_to_tokens(token) or ""
 
     def _text(self, token: int) -> str:
-        return self.load().decode([token], skip_special_tokens=True).strip()
+        return self.text_of([token])
 
     def _spellings(self, words: Iterable[str]) -> Iterator[tuple[str, list[int]]]:
         """Each word's pieces, at the start of a text and after a space."""

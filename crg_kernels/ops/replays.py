@@ -1,6 +1,6 @@
 """Functions of many small torch operations, which on CUDA run as one graph each."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -34,9 +34,11 @@ class _Replay:
 
     def __call__(self, arguments: Sequence[Rows], count: int) -> Any:
         for target, rows in zip(self._inputs, arguments, strict=True):
-            if target is not None and isinstance(rows, list):
+            if target is None or rows is None:
+                continue
+            if isinstance(rows, list):
                 torch.stack(rows, out=target[:count])
-            elif target is not None and rows is not None:
+            else:
                 target[:count].copy_(rows, non_blocking=True)
         self._graph()
         # The next graph of the same memory may overwrite the result.
@@ -48,9 +50,9 @@ class Replays:
 
     def __init__(self, device: torch.device, memory: GraphMemory) -> None:
         self._device, self._memory = device, memory
-        self._replays: dict[Hashable, _Replay] = {}  # In the order of their latest use.
+        self._replays: dict[object, _Replay] = {}  # In the order of their latest use.
 
-    def run(self, key: Hashable, function: Callable[..., T], arguments: Sequence[Any]) -> T:
+    def run(self, key: object, function: Callable[..., T], arguments: Sequence[Any]) -> T:
         count = len(arguments[0])
         padded = 1 << (count - 1).bit_length()
         layouts = [None if rows is None else ((padded, *rows[0].shape), rows[0].dtype) for rows in arguments]
@@ -83,7 +85,7 @@ class Replays:
 _in_use: ContextVar[Replays | None] = ContextVar("replays", default=None)
 
 
-def replayed(key: Hashable, function: Callable[..., T], first: Tensor | list[Tensor], *others: Rows) -> T:
+def replayed(key: object, function: Callable[..., T], first: Tensor | list[Tensor], *others: Rows) -> T:
     """`function` of the arguments, as tensors [row, ...] on the device of the first.
 
     It must treat each row by itself, and never wait for the device. `key` stands for all else that its

@@ -17,7 +17,7 @@ from crg_kernels.profiling import machine, timing
 from crg_kernels.runtime.engine import engine_of
 
 FORMAT_VERSION = 1
-PHASES = ("probe", "gradient", "effects", "gates", "gated forward", "other")
+PHASES = ("probe", "gradient", "effects", "gates", "gated forward", "questions", "other")
 
 
 def weight_bytes(model: Any) -> int:

@@ -1,6 +1,7 @@
 """Timing ways of decoding side by side."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from crg_kernels import reference
+from crg_kernels import meter, reference
 from crg_kernels.config import CRGConfig
 from crg_kernels.hf.switch import disable, enable
 from crg_kernels.models.arithmetic import widening
@@ -18,7 +19,7 @@ from crg_kernels.models.quantised import is_quantised
 
 class Timing(NamedTuple):
     first_token: float  # Seconds.
-    per_token: float | None  # Seconds for each later one, if there is any.
+    per_token: float | None  # Seconds for each later one, from when the first was chosen.
     tokens: int
 
 
@@ -29,6 +30,10 @@ class Clock:
         self.until_first_token = ExitStack()
         self._start = time.perf_counter()
         self._arrivals: list[float] = []
+        self._first_chosen = math.inf
+
+    def note_choice(self) -> None:
+        self._first_chosen = min(self._first_chosen, time.perf_counter() - self._start)
 
     def put(self, tokens: Tensor) -> Tensor:
         if tokens.ndim == 1:
@@ -42,7 +47,8 @@ class Clock:
 
     def timing(self) -> Timing:
         first, *later = self._arrivals
-        return Timing(first, (later[-1] - first) / len(later) if later else None, len(self._arrivals))
+        per_token = (later[-1] - min(first, self._first_chosen)) / len(later) if later else None
+        return Timing(first, per_token, len(self._arrivals))
 
 
 Runner = Callable[..., Timing]  # (inputs, max_new_tokens, **options of generate)
@@ -62,6 +68,9 @@ def clock_for(model: Any, widens: bool) -> Iterator[Clock]:
     """`widens` gives a baseline our quick prefill, which spares minutes and touches no later token."""
     clock = Clock()
     with clock.until_first_token:
+        clock.until_first_token.callback(
+            meter.token_listener.reset, meter.token_listener.set(clock.note_choice)
+        )
         if widens:
             clock.until_first_token.enter_context(widening(model))
         yield clock

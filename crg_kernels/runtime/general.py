@@ -1,5 +1,6 @@
 """The decoder for any model: its own modules, with autograd, one position at a time."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -55,7 +56,16 @@ class GeneralDecoder(routing.Handler):
         self._attended: list[tuple[ops.Attention, Tensor]] = []  # By the probe, in the measured layers.
 
     def load(self, prompt: Prompt, first_seat: int = 0) -> None:
-        self._prompt, self._length, cache = prompt, prompt.length - 1, prompt.cache
+        self._prompt, self._length = prompt, prompt.length - 1
+        self._prefill(prompt)
+        self._probed: list[Sequence[Probe]] = []  # At each position from the prompt's last on.
+        if self._spec.goes_back:
+            self._start = self._copy()
+        self._checkpoint: GeneralDecoder | None = None  # At the position that it last went back to.
+        self._after_lead: GeneralDecoder | None = None
+
+    def _prefill(self, prompt: Prompt) -> None:
+        cache = prompt.cache
         if prompt.past or any(map(caches.is_recurrent, cache.layers)):
             prompt.prefill(cache, whole=False)
             return
@@ -74,6 +84,9 @@ class GeneralDecoder(routing.Handler):
         self, probes: Sequence[Probe], regated: Sequence[int] = (), gates: Tensor | None = None, skip: int = 0
     ) -> Tensor:
         if gates is None:
+            self._commit()
+            if probes[0].position < self._length:
+                self._go_back(probes[0].position)
             return self._probe(probes)
         # A replay has one row for each seat, so a row that is gated in several ways takes several.
         seats = torch.tensor([self._pending[index] for index in regated])
@@ -86,9 +99,50 @@ class GeneralDecoder(routing.Handler):
             logits.append(self._result(self._transform(self.replay(all_gates)))[some_seats])
         return torch.cat(logits)
 
+    def aside(self, last: Probe, lead: Sequence[int], endings: Sequence[Sequence[int]]) -> Tensor:
+        if self._after_lead is None:
+            self._after_lead = self._start._copy()
+            self._after_lead._feed([None, *lead])
+        return torch.stack([self._after_lead._copy()._feed(ending)[last.seat] for ending in endings])
+
+    def _feed(self, tokens: Sequence[int | None]) -> Tensor:
+        """Advance all seats by the same tokens. Returns the last logits."""
+        for token in tokens:
+            logits = self._probe(
+                [Probe(seat, self._length, token) for seat in range(len(self._prompt.kinds))]
+            )
+            self._commit()
+        return logits
+
+    def _copy(self) -> "GeneralDecoder":
+        """One that goes on by itself from the cached positions, and only probes."""
+        spec = self._spec._replace(effects=False, gated_forward=False)
+        other = GeneralDecoder(self._anatomy, spec, self._transform)
+        other._prompt, other._length, other._probed = (
+            copy.copy(self._prompt),
+            self._length,
+            list(self._probed),
+        )
+        other._prompt.kwargs, other._prompt.cache = (
+            dict(self._prompt.kwargs),
+            copy.deepcopy(self._prompt.cache),
+        )
+        return other
+
+    def _go_back(self, position: int) -> None:
+        """Not every cache can be cropped, so a copy from an earlier position catches up."""
+        if self._checkpoint is None or self._checkpoint._length > position:
+            self._checkpoint = self._start._copy()
+        while self._checkpoint._length < position:
+            self._checkpoint._probe(self._probed[len(self._checkpoint._probed)])
+            self._checkpoint._commit()
+        earlier = self._checkpoint._copy()
+        self._length, self._probed, self._prompt.kwargs = position, earlier._probed, earlier._prompt.kwargs
+        vars(self._prompt.cache).update(vars(earlier._prompt.cache))  # The caller may hold this very cache.
+
     def _probe(self, probes: Sequence[Probe]) -> Tensor:
         anatomy, prompt = self._anatomy, self._prompt
-        self._commit()
+        self._probed.append(probes)
         self._gates = {}
         with self._recording_gradients() if self._spec.effects else nullcontext():
             if self._spec.effects:
@@ -140,6 +194,8 @@ class GeneralDecoder(routing.Handler):
 
     def export(self, prompt: Prompt, length: int) -> None:
         self._commit()
+        if length < self._length:  # A stopping criterion sees tokens only once they have been reviewed.
+            self._go_back(length)
 
     def _commit(self) -> None:
         """Advance the cache by the latest probe, if there has been one."""

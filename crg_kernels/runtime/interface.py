@@ -25,6 +25,7 @@ class DecoderSpec(NamedTuple):
     effects: bool = True  # Without, nothing is saved for a backward pass.
     gated_forward: bool = True
     in_fp32: bool = False  # Whether the fused decoder's activations must be, even where that is slower.
+    goes_back: bool = False  # Whether `aside` is called, or a lockstep decoder is given an earlier position.
     seats: int = 1
     steps: int = 1  # The most tokens that a sequence is expected to grow by.
     probes: int = 1  # The most in one sweep.
@@ -62,6 +63,13 @@ class Decoder(Protocol):
         """Logits [row, V] of the probes, and then of the pending rows `regated` under `gates`.
 
         The gates are [regated row, layer, head, 2]. Those of the first `skip` layers must be 1.
+        """
+
+    def aside(self, last: Probe, lead: Sequence[int], endings: Sequence[Sequence[int]]) -> Tensor:
+        """Logits [ending, V] as if `lead` and then each ending came after `last`, which ends a seat's prompt.
+
+        The answer and the pending rows stay as they are, but no row of an earlier sweep can be kept after it.
+        The lead must be the same in all calls, as what it leaves in the cache is remembered.
         """
 
     def keep(self, rows: Sequence[int], pending: Sequence[int]) -> None:

@@ -23,10 +23,10 @@ def test_grounding_is_that_of_the_emitted_token_and_teacher_forcing_agrees(name)
     visual, text = (x[0].abs().sum((1, 2)) for x in (expected.visual, expected.text))
     torch.testing.assert_close(output.routes.grounding[0], visual / (visual + text), atol=1e-4, rtol=0)
 
-    found = force(Anatomy(model), checks.CONFIG, inputs, answer.tolist(), attention=True)
+    found, _ = force(Anatomy(model), checks.CONFIG, inputs, answer.tolist(), attention=True)
     assert checks.relative_error(found.effects[..., 0], expected.visual[0]) < 1e-4
     assert checks.relative_error(found.sources.sum(1), expected.visual[0].sum((1, 2))) < 1e-3
-    some = force(Anatomy(model), checks.CONFIG, inputs, answer.tolist(), [0, 3, 9])
+    some, _ = force(Anatomy(model), checks.CONFIG, inputs, answer.tolist(), [0, 3, 9])
     assert checks.relative_error(some.shares, output.routes.shares[0, [0, 3, 9]]) < 1e-4
 
 
@@ -34,7 +34,7 @@ def test_observing_gives_the_stock_tokens_and_forcing_takes_a_long_text():
     model, inputs = tiny.model(), tiny.inputs()
     output = checks.gated(model, inputs, 150, {"max_heads": 0})
     assert torch.equal(output.sequences, checks.stock(model, inputs, 150).sequences)
-    found = force(Anatomy(model), checks.CONFIG, inputs, output.sequences[0, -150:].tolist())
+    found, _ = force(Anatomy(model), checks.CONFIG, inputs, output.sequences[0, -150:].tolist())
     assert checks.relative_error(found.shares, output.routes.shares[0]) < 1e-4
     assert crg.words(model, PROCESSOR, output).grounding == pytest.approx(
         found.shares.sum((1, 2)).tolist(), abs=1e-4
@@ -44,7 +44,7 @@ def test_observing_gives_the_stock_tokens_and_forcing_takes_a_long_text():
 def test_var_is_the_stock_models_attention_on_the_image():
     model, inputs = tiny.model(attention="eager"), tiny.inputs()
     weights = torch.stack(model(**inputs, output_attentions=True).attentions)[1:, 0, :, -1]
-    found = force(Anatomy(model), checks.CONFIG, inputs, [20], attention=True)
+    found, _ = force(Anatomy(model), checks.CONFIG, inputs, [20], attention=True)
     torch.testing.assert_close(found.attention[0], weights[..., inputs["input_ids"][0] == tiny.IMAGE].sum(-1))
 
 
@@ -73,12 +73,14 @@ def test_only_first_mentions_of_content_words_are_doubted():
     tokenizer, tokens = PROCESSOR.tokenizer, answer_tokens(PROCESSOR, "the red dog. the dogs of Bo. a cat")
     model = tiny.model()
     prompt, shares = torch.tensor(tokenizer.encode("Is Bo red?")), torch.rand(len(tokens), 3, 6) / 18
-    reading = read_words(model, tokenizer, prompt, tokens, shares, tiny.calibration())
+    reading = read_words(
+        model, tokenizer, prompt, tokens, shares, torch.zeros(len(tokens)), tiny.calibration()
+    )
     assert reading.marked() == "the red dog(?). the dogs of Bo. a cat(?)"
     assert reading.without_doubts() == "the dogs of Bo."
     assert reading.words[-1].grounding == pytest.approx(float(shares[-1].sum()))
-    with pytest.raises(crg.InputError, match="crg calibrate"):
-        read_words(model, tokenizer, prompt, tokens, shares, None).marked()
+    with pytest.raises(crg.InputError, match="output_doubts"):
+        read_words(model, tokenizer, prompt, tokens, shares, torch.zeros(len(tokens)), None).marked()
 
 
 def test_a_calibration_is_stored_and_fits_only_its_models_shape(tmp_path):

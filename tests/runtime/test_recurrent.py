@@ -123,7 +123,7 @@ def test_teacher_forcing_over_several_sweeps_equals_the_general_decoders():
     got, expected = (
         force(
             anatomy, crg.CRGConfig(decoder=decoder), inputs, range(10, 150), [0, 3, 63, 139], attention=True
-        )
+        ).forced
         for decoder in checks.DECODERS
     )
     assert all(checks.relative_error(ours, theirs) < 1e-5 for ours, theirs in zip(got, expected, strict=True))

@@ -1,4 +1,4 @@
-"""The paper's five benchmarks."""
+"""The paper's five benchmarks, and our harm suite."""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from crg_kernels.errors import InputError
 from crg_kernels.evaluation.benchmarks.amber import Amber
 from crg_kernels.evaluation.benchmarks.base import Benchmark, Sources
 from crg_kernels.evaluation.benchmarks.chair import Chair
+from crg_kernels.evaluation.benchmarks.harm import Harm
 from crg_kernels.evaluation.benchmarks.mme import Mme
 from crg_kernels.evaluation.benchmarks.mmhal import MmHal
 from crg_kernels.evaluation.benchmarks.pope import Pope
@@ -19,6 +20,7 @@ BENCHMARKS: dict[str, type[Benchmark]] = {
     "mme": Mme,
     "amber": Amber,
     "mmhal": MmHal,
+    "harm": Harm,
 }
 
 

@@ -13,6 +13,7 @@ class Answer(NamedTuple):
     where: str = ""
     margin: float = math.nan  # log p(Yes) - log p(No)
     cut_off: float = math.nan  # 1 if the token limit ended it.
+    stock: str | None = None  # The text of greedy decoding, in a comparison.
 
 
 def stated_answer(text: str) -> bool | None:

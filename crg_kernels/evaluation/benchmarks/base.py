@@ -33,6 +33,7 @@ class Sources:
     judge_model: str | None = None
     judge_prompt: Path | None = None
     verdicts: Path | None = None
+    drawings: Path | None = None  # A folder for the images that a benchmark makes.
     seed: int = 0
 
     @property
@@ -57,6 +58,7 @@ class Item(NamedTuple):
 
 class Benchmark(ABC):
     headline: ClassVar[tuple[str, ...]]  # The metrics that get a verdict.
+    has_controls: ClassVar[bool] = True
     max_new_tokens: ClassVar[int] = 512  # For the items that are not yes/no questions.
     # Where a row of answers may hold its item's id, its answer, and the question again.
     id_fields: ClassVar[tuple[str, ...]] = ("question_id", "id")

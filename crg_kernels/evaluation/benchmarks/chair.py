@@ -17,7 +17,7 @@ _PROMPT = "Please describe this image in detail."
 
 
 class Chair(Benchmark):
-    headline = ("chair_i_distinct", "chair_i", "chair_s", "recall")
+    headline = ("chair_i_distinct", "chair_i_strict", "chair_i", "chair_s", "recall")
     id_fields = ("image_id", "image", "file_name", "id", "question_id")
     text_fields = ("caption", "answer", "response", "text")
 
@@ -64,7 +64,9 @@ class Chair(Benchmark):
         return self._ids.get(key) or self._ids.get(name) or (number_in(name) if self.sample_size else key)
 
     def count_objects(self, item: Item, description: str) -> dict[str, int]:
-        named = [mention.name for mention in self.synonyms.mentions(description)]
+        mentions = self.synonyms.mentions(description)
+        named = [mention.name for mention in mentions]
+        strictly_named = {mention.name for mention in mentions if mention.is_strict}
         real = self.objects(item)
         return {
             "mentions": len(named),
@@ -72,6 +74,8 @@ class Chair(Benchmark):
             "made_up": len(set(named) - real),  # Invented classes, each counted once.
             "found": len(set(named) & real),
             "real": len(real),
+            "strictly_made_up": len(strictly_named - real),
+            "strictly_named": len(strictly_named),
         }
 
     def metrics(self, columns: Columns) -> Metrics:
@@ -81,6 +85,15 @@ class Chair(Benchmark):
             "chair_i": percent(invented, columns["mentions"]),
             "chair_s": percent(invented > 0, len(invented)),
             "recall": percent(found, columns["real"]),
+            **self._strict_metrics(columns),
             **caption_metrics(columns),
             "worst_caption": percent(invented.max(), invented),
+        }
+
+    def _strict_metrics(self, columns: Columns) -> Metrics:
+        if self.sources.tagger == "bundled":  # It cannot tell a noun by its sentence.
+            return {}
+        return {
+            "chair_i_strict": percent(columns["strictly_made_up"], columns["strictly_named"]),
+            "invented_strict": percent(columns["strictly_made_up"], columns["captions"]),
         }

@@ -1,4 +1,4 @@
-"""Fitting and checking the grounding score on labelled photos."""
+"""Fitting and checking the heads' score of doubt, on photos with or without labels."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +10,7 @@ from crg_kernels.defaults import BATCH_SIZE, DEFAULT_PROMPT
 from crg_kernels.evaluation.benchmarks import open_benchmark
 from crg_kernels.evaluation.benchmarks.base import columns_of
 from crg_kernels.evaluation.calibrating.evidence import word_rows
+from crg_kernels.evaluation.calibrating.photos import UnlabelledPhotos
 from crg_kernels.evaluation.results import ANSWERS, Results
 from crg_kernels.evaluation.study import Study, failures_of, sample
 from crg_kernels.evaluation.tables import Report
@@ -41,16 +42,16 @@ def calibrate(
     """Write calibration.json to the folder `output`, and return a report on how well it marks.
 
     It is fitted on greedy captions, so that it marks the share `catch` of their invented objects.
+    Without `labels`, those are the things that the model doubts when it is asked.
     """
     require_extra("eval", "scipy", "sklearn", "matplotlib")
     from crg_kernels.evaluation.calibrating import fitting, report
 
-    folder, chair, configs = (
-        Path(output),
-        open_benchmark("chair", **sources),
-        select([GREEDY], settings or {}),
-    )
-    study = Study("chair", chair, sample(chair, skip, limit), Path(images), prompt, max_new_tokens)
+    folder, configs = Path(output), select([GREEDY], settings or {})
+    chair: Any = open_benchmark("chair", **sources) if sources.get("labels") else None
+    photos = chair or UnlabelledPhotos(Path(images), sources.get("seed", 0))
+    name = "chair" if chair else "unlabelled photos"
+    study = Study(name, photos, sample(photos, skip, limit), Path(images), prompt, max_new_tokens)
     job = ResumableJob(model, processor, folder / ANSWERS, one_tile, batch_size, features)
     results = Results(job, study, "calibration-report")
     require_writable(folder / "calibration.json", Format.CALIBRATION)
@@ -66,7 +67,7 @@ def calibrate(
     for index, item in enumerate(tqdm(items, "Scoring")):
         caption, other = captions[index].text, items[index - 1]
         own += word_rows(prefiller, configs[GREEDY], chair, item, requests[item.id], caption)
-        if index < _SWAPPED:
+        if chair and index < _SWAPPED:
             swapped += word_rows(prefiller, configs[GREEDY], chair, item, requests[other.id], caption)
     words = columns_of(own)
     fit = fitting.Fit(words)
@@ -78,9 +79,11 @@ def calibrate(
         "invented": int(words["invented"].sum()),
         "auroc": fit.aurocs(),
         "marks": fit.marks(catch),
-        "swap": fitting.swap_check(columns_of(own[: len(swapped)]), columns_of(swapped)),
-        "curves": fit.curves(study, items, captions),
     }
+    if chair:
+        found["swap"] = fitting.swap_check(columns_of(own[: len(swapped)]), columns_of(swapped))
+        found["curves"] = fit.curves(study, items, captions)
     whole = results.save(found, {"skip": skip, "prompt": prompt, "catch": catch}, report.blocks)
-    report.plot(whole, folder / "calibration.png")
+    if chair:
+        report.plot(whole, folder / "calibration.png")
     return whole

@@ -1,6 +1,7 @@
 """Fits a calibration, and says how good it is on photos that it was not fitted to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,9 @@ class Fit:
         return max(float(np.quantile(self._risk[self._words["invented"]], 1 - caught)), 1e-6)
 
     def calibration(self, model: str, caught: float) -> Calibration:
-        return self._fit(np.arange(len(self._risk)), model, self.threshold(caught))
+        fitted = self._fit(np.arange(len(self._risk)), model, self.threshold(caught))
+        sizes = self._words["visual_tokens"]
+        return replace(fitted, visual_tokens=(int(sizes.min()), int(sizes.max())))
 
     def aurocs(self) -> dict[str, Any]:
         """For invented objects among first mentions."""

@@ -23,12 +23,16 @@ def blocks(report: Mapping[str, Any]) -> Iterator[Grid | str]:
         f"are invented, in {report['images']} captions. Figures are in percent, cross-validated by photo, "
         "with 95% intervals."
     )
-    for key, title in _TABLES.items():
+    if "curves" not in report:
+        yield "There are no labels, so an object counts as invented if the model doubted it when asked."
+    for key in (key for key in _TABLES if key in report):
         rows = [
             [name, number(x["value"]), f"({number(x['low'])}, {number(x['high'])})"]
             for name, x in report[key].items()
         ]
-        yield Grid([title, "", ""], rows)
+        yield Grid([_TABLES[key], "", ""], rows)
+    if "curves" not in report:
+        return
     points = report["curves"]["dropping"]
     yield Grid(
         ["Dropping sentences: --catch", *map(label, list(points[0])[1:])],

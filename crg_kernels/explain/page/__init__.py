@@ -12,20 +12,31 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from crg_kernels.explain.page.places import place
+
 if TYPE_CHECKING:
     from crg_kernels.explain.trace import Trace
 
-_PLAIN_FIELDS = ("prompt", "layers", "replaced", "before", "after", "actions", "box")
+_PLAIN_FIELDS = (
+    *("prompt", "layers", "gated_layers", "box"),
+    *("probabilities", "replaced", "taken_back", "before", "after", "actions"),
+)
+_FLOAT_MAPS = ("visual", "text", "attention", "proposal_visual", "proposal_text", "gates", "visual_gates")
+_BASES = {
+    "questions": "The model was asked about each thing that the answer names, and doubted the marked ones.",
+    "calibration": "The marks come from a calibration, which scores how the model's heads came to each word.",
+    None: "Nothing was checked here.",
+}
 
 
 def render(trace: "Trace") -> str:
-    shares = {"attention": trace.attention}
+    byte_maps, places = {"conflicts": trace.conflicts}, None
     if trace.sources is not None:
         positive = trace.sources.clamp(min=0)
-        shares["sources"] = positive / positive.amax((1, 2), keepdim=True).clamp(min=1e-30)
-    arrays = {name: (255 * share).round().clamp(0, 255).byte() for name, share in shares.items()}
-    arrays |= {name: getattr(trace, name).bfloat16() for name in ("visual", "text", "gates", "visual_gates")}
-    arrays["conflicts"] = trace.conflicts
+        byte_maps["sources"] = (
+            (255 * positive / positive.amax((1, 2), keepdim=True).clamp(min=1e-30)).round().byte()
+        )
+        places = [place(sources, trace.box) for sources in trace.sources]
     origin = f"method: {trace.method}" if trace.method else "a supplied answer"
     photo = io.BytesIO()
     trace.photo.save(photo, "JPEG", quality=88)
@@ -35,11 +46,16 @@ def render(trace: "Trace") -> str:
         "heads": trace.visual.shape[2],
         "grounding": trace.reading.grounding,
         "pieces": trace.reading.pieces,
-        "calibrated": trace.reading.calibrated,
-        "doubtful": [step for word in trace.reading.words if word.doubtful for step in range(*word.tokens)],
+        "is_supplied": trace.method is None,
+        "basis": _BASES[trace.reading.basis],
+        "marks": [
+            {"text": x.text, "steps": list(range(*x.tokens))} for x in trace.reading.words if x.doubtful
+        ],
+        "places": places,
         "grid": None if trace.sources is None else trace.sources.shape[1:],
         "photo": "data:image/jpeg;base64," + _base64(photo.getvalue()),
-        "arrays": {name: _packed(array) for name, array in arrays.items()},
+        "floats": {name: _packed(_upper_bytes(getattr(trace, name))) for name in _FLOAT_MAPS},
+        "bytes": {name: _packed(array) for name, array in byte_maps.items()},
     }
     files = resources.files(__name__)
     page, style, script = ((files / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
@@ -51,8 +67,13 @@ def render(trace: "Trace") -> str:
     )
 
 
+def _upper_bytes(numbers: Tensor) -> Tensor:
+    """[3, number]. They hold over four digits, and compress best when like bytes lie together."""
+    return numbers.float().flatten()[:, None].view(torch.uint8)[:, 1:].T
+
+
 def _packed(array: Tensor) -> str:
-    return _base64(zlib.compress(array.contiguous().view(torch.uint8).numpy().tobytes()))
+    return _base64(zlib.compress(array.contiguous().numpy().tobytes()))
 
 
 def _base64(data: bytes) -> str:

@@ -66,6 +66,10 @@ class KeyValueCache:
         for stored, _ in self._groups:
             stored[:, :, target] = stored[:, :, source]
 
+    def entries(self, seat: int, start: int, count: int) -> list[Tensor]:
+        """Views of a seat's keys and values at these positions."""
+        return [stored[:, :, seat].narrow(3, start, count) for stored, _ in self._groups]
+
     def contents(self) -> list[Tensor]:
         return [self.kinds, *(stored.clone() for stored, _ in self._groups)]
 

@@ -1,6 +1,6 @@
 """Sweeps on the fused kernels: it fills the passes' inputs, and keeps the cache and the pending rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -32,6 +32,8 @@ class FusedDecoder:
         self._timelines = Timelines(workspace) if self._stack.graph.recurrent_ops else None
         self._last_inputs: dict[int, Tensor] = {}  # By seat, those of its prompt's last token.
         self._position_offsets: dict[int, Tensor] = {}  # By seat, its position ids less its cache positions.
+        # By seat, what puts the lead of its asides in the cache.
+        self._leads: dict[int, Callable[[], None]] = {}
         self._probes: Sequence[Probe] = ()  # Those of the latest sweep.
         self._latest_head_outputs = torch.empty(0)
         self._pending: list[Probe] = []
@@ -52,6 +54,7 @@ class FusedDecoder:
             inputs = self._stack.inputs(None, prompt.embeds[:, -1:])
         for row, seat in enumerate(seats):
             self._last_inputs[seat] = inputs[row]
+            self._leads.pop(seat, None)
             self._position_offsets[seat] = offsets[..., row : row + 1, :]
             if self._timelines:
                 self._timelines.begin(seat, prompt.length - 1, Snapshot.of(prefilled, row))
@@ -73,6 +76,7 @@ class FusedDecoder:
         self._space.cache.copy_seat(source, target)
         for by_seat in (self._space.angle_table, self._last_inputs, self._position_offsets):
             by_seat[target] = by_seat[source]
+        self._leads.pop(target, None)
         if self._timelines:
             self._timelines.copy_seat(source, target)
 
@@ -108,6 +112,46 @@ class FusedDecoder:
             return logits
         self._latest_head_outputs = logits
         return self._transform(logits)
+
+    def aside(self, last: Probe, lead: Sequence[int], endings: Sequence[Sequence[int]]) -> Tensor:
+        """It borrows the answer's first positions, so that it needs no seat of its own."""
+        seat, start = last.seat, last.position
+        after_lead = start + 1 + len(lead)
+        end = after_lead + max(map(len, endings))
+        self._reserve(end)
+        restore_answer = self._saved(seat, start, end)
+        if seat not in self._leads:
+            self._chain(seat, start, [last.token, *lead])
+            self._leads[seat] = self._saved(seat, start, after_lead)
+        logits = []
+        for ending in endings:
+            self._leads[seat]()
+            logits.append(self._chain(seat, after_lead, ending))
+        restore_answer()
+        return torch.stack(logits)
+
+    def _chain(self, seat: int, start: int, tokens: Sequence[int | None]) -> Tensor:
+        """The logits after these tokens."""
+        probes = [Probe(seat, position, token, is_seen=True) for position, token in enumerate(tokens, start)]
+        rows = self._space.sizes.rows
+        for first in range(0, len(probes), rows):
+            logits = self.sweep(probes[first : first + rows])
+        return logits[-1]
+
+    def _saved(self, seat: int, start: int, end: int) -> Callable[[], None]:
+        """What puts these positions of the seat, and its recurrent states, back as they are now."""
+        entries = [x.clone() for x in self._space.cache.entries(seat, start, end - start)]
+        restore_states = self._timelines.saved(seat) if self._timelines else None
+
+        def restore() -> None:
+            for target, source in zip(
+                self._space.cache.entries(seat, start, end - start), entries, strict=True
+            ):
+                target.copy_(source)
+            if restore_states:
+                restore_states()
+
+        return restore
 
     def _place(self, rows: Sequence[Probe], probes: int) -> None:
         space, count = self._space, self._space.padded(len(rows))

@@ -111,8 +111,18 @@ class RecurrentCache:
             states[seat] = snapshot.states.get(delta_rule.layer, 0.0)
 
     def copy_seat(self, source: int, target: int) -> None:
-        for by_seat in (self._ring, self.starts, self.ends, *self.states.values()):
-            by_seat[target] = by_seat[source]
+        self.fill_seat(target, self.seat(source))
+
+    def seat(self, seat: int) -> list[Tensor]:
+        """Views of all that it holds."""
+        return [by_seat[seat] for by_seat in (self._ring, self.starts, self.ends, *self.states.values())]
+
+    def fill_seat(self, seat: int, contents: list[Tensor]) -> None:
+        """They may date from when the ring was smaller."""
+        ring, *others = contents
+        ring = ring.repeat(self.ring_size // len(ring), 1)
+        for target, source in zip(self.seat(seat), (ring, *others), strict=True):
+            target.copy_(source)
 
     def export(self, cache: Any, past: int, length: int) -> None:
         """Bring transformers' cache from `past` positions to `length`, which all states must have reached."""

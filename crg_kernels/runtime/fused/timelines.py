@@ -50,6 +50,18 @@ class Timelines:
         self._cache.copy_seat(source, target)
         self._by_seat[target] = replace(self._by_seat[source], tokens=list(self._by_seat[source].tokens))
 
+    def saved(self, seat: int) -> Callable[[], None]:
+        """What puts the seat back as it is now."""
+        timeline, margin = self._by_seat[seat], self._margin
+        timeline = replace(timeline, tokens=list(timeline.tokens))
+        contents = [x.clone() for x in self._cache.seat(seat)]
+
+        def restore() -> None:
+            self._cache.fill_seat(seat, contents)
+            self._by_seat[seat], self._margin = replace(timeline, tokens=list(timeline.tokens)), margin
+
+        return restore
+
     def record(self, probes: Sequence[Probe]) -> None:
         """These are in the ring now. Whatever followed another token at one of their positions is void."""
         for probe in sorted(probes, key=attrgetter("position")):

@@ -1,0 +1,1 @@
+"""English text: its words and sentences, and the things that it names."""
