@@ -17,7 +17,7 @@ from crg_kernels.decoding.rule import Rule
 from crg_kernels.ops.indices import sent
 
 RECORDING = Path(__file__).with_name("margins.json")
-CONFIGS = {"contrast": crg.CRGConfig(), "paper": crg.CRGConfig(preset="paper")}
+CONFIGS = {"contrast": crg.CRGConfig(method="contrast"), "paper": crg.CRGConfig(preset="paper")}
 ANSWERS, TOKENS = 5, 128
 _FIRST_TOKEN = 160  # The random models' prompts hold only lower ones.
 _SMALLEST_GAP = 0.01  # A tie would go to the lower token.

@@ -11,7 +11,7 @@ import crg_kernels as crg
 from benchmarks import random_families, replay, workload
 from crg_kernels.profiling import machine, timing
 
-CONTRAST = crg.CRGConfig(decoder="fused")
+CONTRAST = crg.CRGConfig(method="contrast", decoder="fused")
 UNGATED = CONTRAST.with_method("none").replace(lookahead=0)
 # Only a replay's steps differ from one another, so only it needs a whole answer.
 TOKENS = {"stock": 16, "ungated": 32, "replayed contrast": replay.TOKENS}

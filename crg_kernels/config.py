@@ -132,6 +132,7 @@ def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
     gating_only = set(RouteGating.setting_names()) - {"layers"}
     chooses_gating = settings.get("preset") or not gating_only.isdisjoint(settings)
     if settings.get("contrast", 0 if chooses_gating else RouteContrast.contrast):
-        return {name: value for name, value in settings.items() if name not in gating_only}
+        kept = {name: value for name, value in settings.items() if name not in gating_only}
+        return kept | {"method": RouteContrast.name}
     kept = {name: value for name, value in settings.items() if name not in ("contrast", "evidence")}
     return kept | {"spare_yes_no": not settings.get("preset")}

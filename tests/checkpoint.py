@@ -16,9 +16,9 @@ TEMPLATE = (
 )
 
 
-def processor():
+def processor(last_words=string.ascii_letters):
     pieces = [*SPECIAL, *WORDS, *("▁" + word for word in WORDS), "▁", *string.printable[:94]]
-    pieces += ["▁" + letter for letter in string.ascii_letters][: tiny.VOCABULARY - len(pieces)]
+    pieces += ["▁" + word for word in last_words][: tiny.VOCABULARY - len(pieces)]
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], unk_id=7))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="never")
     backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme="never")

@@ -18,6 +18,7 @@ PROCESSOR = checkpoint.processor()
 PAPER = crg.CRGConfig(preset="paper", layers=(1, 3), max_heads=4)
 METHODS = {
     "default": crg.CRGConfig(),
+    "contrast": crg.CRGConfig(method="contrast"),
     "paper": PAPER,
     "own": crg.CRGConfig(method=BothRoutes(), layers=(1, 3)),
     "vcd": crg.CRGConfig(method="vcd"),
@@ -30,7 +31,7 @@ CONFIG = PAPER  # What the functions below run. The `method` fixture changes it.
 DECODERS = ["fused", "general"]
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_routes": True}
 over_every_method = pytest.mark.parametrize("method", METHODS, indirect=True)
-over_both_main_methods = pytest.mark.parametrize("method", ["default", "paper"], indirect=True)
+over_both_main_methods = pytest.mark.parametrize("method", ["contrast", "paper"], indirect=True)
 
 
 def enable(model, **settings):

@@ -24,7 +24,7 @@ CalibrationFile = Annotated[
     Path | None, grounding_option("A file from crg calibrate, in place of asking the model.")
 ]
 _METHOD_HELP = (
-    "contrast (the default), gating (the paper's), vcd, pai, none, module:Class or file.py:Class. "
+    "verify (the default), contrast, gating (the paper's), vcd, pai, none, module:Class or file.py:Class. "
     "Repeatable on eval and with --compare."
 )
 _MODEL_OPTIONS = ("model", "device", "dtype", "quantize", "one_tile")
@@ -54,7 +54,7 @@ class Session:
     preset: Annotated[
         str | None, _setting("Gate exactly as the paper does, or as crg tune found.", metavar="paper|FILE")
     ] = None
-    contrast: Annotated[float | None, _setting("The strength of route contrast, the default method.")] = None
+    contrast: Annotated[float | None, _setting("The strength of route contrast.")] = None
     evidence: Annotated[float | None, _setting("The nats that a word must owe to the image.")] = None
     layers: Annotated[tuple[int, int] | None, _setting("0-based, both included.", metavar="FIRST LAST")] = (
         None

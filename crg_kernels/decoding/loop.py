@@ -150,6 +150,8 @@ class Loop:
             self._draft(by_row, [proposals[row] for row in by_row], [probed.logits[row] for row in by_row])
             seen = [sequence for row, sequence in by_row.items() if probes[row].is_seen]
             sequences = [x for x in self.running() if x in seen and may_go_on(x)]
+            # The drafts of a sequence that was cut back keep their rows until the next check.
+            del sequences[self.plan.spec.pending - len(self._pending) :]
 
     def _draft(self, by_row: dict[int, Sequence], proposals: list[Proposal], logits: list[Tensor]) -> None:
         """Draft each sequence's next position from its row of the latest sweep."""

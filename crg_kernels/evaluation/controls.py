@@ -16,7 +16,9 @@ _MOST_TRIALS, _CLOSE_ENOUGH = 6, 0.05
 
 def has_control(method: Method) -> bool:
     """Whether it acts by gates alone, so that random gates are a fair match."""
-    acts_otherwise = method.overrides("second_prompt") or isinstance(method, RandomHeads)
+    acts_otherwise = any(map(method.overrides, ("second_prompt", "reviewer"))) or isinstance(
+        method, RandomHeads
+    )
     return method.needs_gated_forward and not acts_otherwise
 
 

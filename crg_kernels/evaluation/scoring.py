@@ -9,7 +9,7 @@ from crg_kernels.evaluation.tables import Report
 from crg_kernels.io.records import read_rows
 
 SCORE_VERSION = 1
-_SELECTED_BY_SETTINGS = ("contrast", "gating")
+_SELECTED_BY_SETTINGS = ("verify", "contrast", "gating")
 
 
 def score(

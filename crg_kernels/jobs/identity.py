@@ -123,7 +123,7 @@ def _changed_values(old: Settings, new: Settings, prefix: str = "") -> Iterator[
 
 
 def _remedy(setting: str, earlier: object) -> str:
-    """A dtype may be an earlier release's default, so that its user never passed the flag."""
-    if setting not in ("dtype", "quantize"):
+    """A dtype or a method may be an earlier release's default, so that its user never passed the flag."""
+    if setting not in ("dtype", "quantize", "method"):
         return ""
     return f" (leave out --{setting})" if str(earlier) == "None" else f" (pass --{setting} {earlier})"

@@ -11,7 +11,7 @@ from typing import Any
 from crg_kernels.config import SPEED_SETTINGS, CRGConfig
 from crg_kernels.defaults import BY_SETTINGS
 from crg_kernels.errors import InputError
-from crg_kernels.methods import VCD, Method, RandomHeads, RouteContrast, RouteGating, Ungated
+from crg_kernels.methods import VCD, Method, RandomHeads, RouteContrast, RouteGating, Ungated, Verify
 from crg_kernels.methods.gating import HeadGating
 from crg_kernels.methods.names import PLUS_VCD, describe, with_vcd
 
@@ -26,7 +26,12 @@ PAPER_VARIANTS: dict[str, dict[str, Any]] = {
     "paper-content": {"trigger": "content"},
     "paper-objects": {},  # Its trigger is the benchmark's words for objects.
 }
-_SELECTING_SETTINGS = {"preset", *RouteContrast.setting_names(), *RouteGating.setting_names()}
+_SELECTING_SETTINGS = {
+    "preset",
+    *Verify.setting_names(),
+    *RouteContrast.setting_names(),
+    *RouteGating.setting_names(),
+}
 
 
 def select(
@@ -40,7 +45,7 @@ def select(
     configs: dict[str, CRGConfig] = {}
     speed = {name: value for name, value in settings.items() if name in SPEED_SETTINGS}
     unused = settings.keys() - speed.keys()
-    # Beside other methods, the settings choose only between route contrast and route gating.
+    # Beside other methods, the settings choose only between verify, route contrast and route gating.
     is_alone = [choice for _, choice in labelled] in ([None], [BY_SETTINGS])
     selecting = {name: x for name, x in settings.items() if is_alone or name in _SELECTING_SETTINGS}
     for label, choice in labelled:

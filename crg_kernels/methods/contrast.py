@@ -1,4 +1,4 @@
-"""Route contrast, the default: it demotes a new word that is as likely with the visual routes off."""
+"""Route contrast: it demotes a new word that is as likely with the visual routes off."""
 
 import math
 from itertools import pairwise

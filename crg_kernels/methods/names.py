@@ -14,7 +14,7 @@ from crg_kernels.methods import PAI, VCD, Method, RandomHeads, RouteContrast, Ro
 
 # Settings alone select the first of these that has them all.
 BUILT_IN: dict[str, type[Method]] = {
-    kind.name: kind for kind in (RouteContrast, RouteGating, Verify, VCD, PAI, RandomHeads, Ungated)
+    kind.name: kind for kind in (Verify, RouteContrast, RouteGating, VCD, PAI, RandomHeads, Ungated)
 }
 PLUS_VCD = "+vcd"
 

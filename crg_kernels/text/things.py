@@ -32,10 +32,9 @@ class Thing(NamedTuple):
 
     @property
     def with_article(self) -> str:
-        if not self.text.endswith(self.noun):  # It is a plural.
-            return f"any {self.text}"
-        return f"any {self.text}" if not self.text.endswith("us") else f"a {self.text}"
-        return f"an {self.text}" if self.text[0] in "aeiou" else f"a {self.text}"
+        is_plural = not self.text.endswith(self.noun) or re.search("[^su]s$", self.text)
+        article = "any" if is_plural else "an" if self.text[0] in "aeiou" else "a"
+        return f"{article} {self.text}"
 
 
 @cache

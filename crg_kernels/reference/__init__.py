@@ -1,17 +1,15 @@
-"""The paper's method and our default, in plain PyTorch.
+"""The paper's method, route contrast and verify, in plain PyTorch.
 
 Equal results would prove little if this shared logic with the fast path. So it takes from the rest of the
-package only the settings, the list of function words and a gradient that bitsandbytes lacks.
+package only the settings, what finds English words and things, and a gradient that bitsandbytes lacks.
 """
 
 import copy
 import inspect
 import math
-import re
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +20,10 @@ from transformers.masking_utils import eager_mask
 
 from crg_kernels.config import CRGConfig
 from crg_kernels.errors import UnsupportedError
-from crg_kernels.methods import RouteContrast, RouteGating, Ungated
+from crg_kernels.methods import RouteContrast, RouteGating, Ungated, Verify
 from crg_kernels.models import four_bit
-from crg_kernels.text.words import FUNCTION_WORDS
+from crg_kernels.reference.rules import choose_gates, is_gated, route_contrast
+from crg_kernels.reference.verify import Verifier
 
 _PAPER_LAYERS = {("llava", 32, 4096): (8, 18), ("qwen2_5_vl", 28, 3584): (9, 16)}
 
@@ -35,6 +34,15 @@ class Result(NamedTuple):
     visual: Tensor  # Δvis, [batch, step, layer, head]
     text: Tensor  # Δtxt
     gates: Tensor  # g_txt
+
+
+class _State(NamedTuple):
+    """Before a step."""
+
+    cache: Any  # Of all but the last of the ids.
+    ids: Tensor
+    kwargs: dict[str, Any]
+    visual: Tensor
 
 
 def route_attention(
@@ -74,81 +82,18 @@ def _attention(
 AttentionMaskInterface.register("crg_reference", eager_mask)
 
 
-def choose_gates(visual: list[list[float]], text: list[list[float]], config: Any) -> list[list[float]]:
-    """One sequence's text gates from its effects, all as [layer][head]."""
-    gates = [[1.0] * len(layer) for layer in visual]
-    conflicts: dict[tuple[str, int], list[tuple[float, int, int]]] = {}
-    for layer, heads in enumerate(zip(visual, text, strict=True)):
-        for head, (d_vis, d_txt) in enumerate(zip(*heads, strict=True)):
-            kind = "conflict_a" if d_vis > 0 > d_txt else "conflict_b" if d_vis < 0 < d_txt else None
-            if kind and getattr(config, kind):
-                vri = abs(d_vis) / (abs(d_vis) + abs(d_txt) + 1e-8)
-                pool = layer if config.scope == "layer" else 0
-                conflicts.setdefault((kind, pool), []).append((vri, layer, head))
-    for (kind, _), members in conflicts.items():
-        g_min, g_max = getattr(config, kind)
-        chosen = sorted(members)[: config.max_heads]
-        n = len(chosen)
-        for i, (_, layer, head) in enumerate(chosen):
-            share = min(max((i / (n - 1)) ** config.gamma, 1e-3), 1 - 1e-3) if n > 1 else 0
-            gates[layer][head] = g_min + (g_max - g_min) * share
-    return gates
-
-
-def is_gated(step: int, proposal: int, config: Any, tokenizer: Any) -> bool:
-    """Whether route gating acts on this proposal."""
-
-    def text(token: int) -> str:
-        return tokenizer.decode([token], skip_special_tokens=True).strip()
-
-    if config.spare_yes_no and config.objective != "yes_no":
-        answers = ["Yes", "No", "YES", "NO"] + (["yes", "no"] if step == 0 else [])
-        if text(proposal) in answers:
-            return False
-    if config.trigger in ("all", "first"):
-        return config.trigger == "all" or step == 0
-    if config.trigger == "content":
-        return text(proposal).isalnum() and text(proposal).lower() not in FUNCTION_WORDS
-    forms = [form for word in config.trigger for form in (word, word.lower(), word.capitalize())]
-    spellings = [tokenizer.encode(gap + x, add_special_tokens=False) for x in forms for gap in ("", " ")]
-    return bool(text(proposal)) and any(ids[:1] == [proposal] for ids in spellings)
-
-
-def route_contrast(logits: Tensor, blind: Tensor, ids: list[int], config: Any, tokenizer: Any) -> Tensor:
-    """One sequence's logits after its tokens `ids`, given those with the visual routes off."""
-
-    def piece(token: int) -> str:
-        return re.sub("[Ġ▁]", " ", tokenizer.convert_ids_to_tokens(token) or "")
-
-    def opens_content(token: int) -> bool:
-        return bool(re.fullmatch(" [a-z]+", piece(token))) and piece(token)[1:] not in FUNCTION_WORDS
-
-    p, p_blind = logits.double().softmax(-1), blind.double().softmax(-1)
-    best, pairs = int(p.argmax()), set(pairwise(ids))
-    plausible = (p >= 0.1 * p[best]).nonzero()[:, 0].tolist()
-    used = {piece(token).lstrip(" ").lower() for token in ids}
-    if len(plausible) == 1 or not opens_content(best) or piece(best)[1:] in used:
-        return logits
-
-    def loss(token: int) -> float:
-        shortfall = config.evidence - float((p[token] / p_blind[token]).log())
-        return config.contrast * max(shortfall, 0) if opens_content(token) else 0
-
-    losses = [max(loss(token), loss(best) if (ids[-1], token) in pairs else 0) for token in plausible]
-    changed = (p[plausible].log() - p.new_tensor(losses)).log_softmax(0) + p[plausible].sum().log()
-    logits = logits.clone()
-    logits[plausible] += (changed - p[plausible].log()).to(logits)
-    return logits
-
-
 def supports(config: CRGConfig) -> bool:
     """A user's subclass of RouteGating may have its own `gates`, and no other hook."""
     kinds = type(config.method).__mro__
     if RouteGating not in kinds:
-        return kinds[0] in (RouteContrast, Ungated)
+        return kinds[0] in (RouteContrast, Ungated, Verify)
     others = [kind for kind in kinds if kind not in RouteGating.__mro__]
     hooks = {name for name in dir(RouteGating) if callable(getattr(RouteGating, name)) and name[0] != "_"}
     return all(hooks & vars(kind).keys() <= {"gates"} for kind in others)
+
+
+def _compares_with_blind(config: CRGConfig) -> bool:
+    return isinstance(config.method, RouteContrast | Verify)
 
 
 def _layers(model: Any, config: CRGConfig) -> list[int]:
@@ -156,7 +101,7 @@ def _layers(model: Any, config: CRGConfig) -> list[int]:
     count = text.num_hidden_layers
     default = (min(math.ceil(count / 4), int(0.6 * count)), int(0.6 * count))
     default = _PAPER_LAYERS.get((model.config.model_type, count, text.hidden_size), default)
-    first, last = config.layers or (default if config.contrast is None else (count // 2, count - 1))
+    first, last = config.layers or ((count // 2, count - 1) if _compares_with_blind(config) else default)
     kinds = getattr(text, "layer_types", None) or ["attention"] * count
     return [i for i in range(first, last + 1) if kinds[i] not in ("linear_attention", "conv")]
 
@@ -216,15 +161,20 @@ def generate(
     """The prompt and its gated continuation as token ids, or a `Result`. Not for use from several threads.
 
     `choose(ids, logits)` is the decoding rule, greedy by default. `on_token` sees each emitted token
-    and returns the one to go on with.
+    and returns the one to go on with. Under verify, both also see the tokens that are taken back.
     """
     if not supports(config):
-        raise UnsupportedError(f"The reference has route gating and route contrast, and not {config.method}.")
+        raise UnsupportedError(
+            f"The reference has route gating, route contrast and verify, and not {config.method}."
+        )
     four_bit.register_gradient()
     model = getattr(model, "_orig_mod", model)
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     method, layers = config.method, _layers(model, config)
-    reads_words = config.contrast or config.spare_yes_no or config.trigger not in (None, "all", "first")
+    verifies = isinstance(method, Verify)
+    reads_words = (
+        verifies or config.contrast or config.spare_yes_no or config.trigger not in (None, "all", "first")
+    )
     if processor is None and (reads_words or config.objective == "yes_no"):
         processor = AutoProcessor.from_pretrained(model.name_or_path)
     tokenizer = getattr(processor, "tokenizer", processor)
@@ -241,29 +191,76 @@ def generate(
     done = torch.zeros_like(visual[:, 0])
     cache_key = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
-    def forward(cache: Any, gates: Tensor) -> Tensor:
+    def forward(state: _State, cache: Any, gates: Tensor) -> Tensor:
         step = model.prepare_inputs_for_generation(
-            ids, next_sequence_length=1, **kwargs, **{cache_key: cache}
+            state.ids, next_sequence_length=1, **state.kwargs, **{cache_key: cache}
         )
         by_layer = dict(zip(layers, gates.unbind(1), strict=True))
-        AttentionInterface.register("crg_reference", partial(_attention, visual, by_layer))
+        AttentionInterface.register("crg_reference", partial(_attention, state.visual, by_layer))
         return model(**step).logits[:, -1].to(gates.dtype)
 
-    cache = _prefill(model, ids, kwargs, cache_key)
-    recurrent = any(hasattr(layer, "conv_states") for layer in cache.layers)  # They change in place.
+    def unit_gates() -> Tensor:
+        return start.ids.new_ones(shape, dtype=torch.promote_types(model.dtype, torch.float32))
+
+    def extended(state: _State, cache: Any, token: Tensor) -> _State:
+        return _State(
+            _fork(cache),
+            torch.cat([state.ids, token[:, None]], 1),
+            model._update_model_kwargs_for_generation({}, dict(state.kwargs)),
+            torch.nn.functional.pad(state.visual, (0, 1)),
+        )
+
+    def after(answers: Tensor) -> _State:
+        """The prompts, and then these tokens [batch, step]."""
+        state = start
+        for token in answers.T:
+            forward(state, cache := _fork(state.cache), unit_gates())
+            state = extended(state, cache, token)
+        return state
+
+    def logits_after(row: int, tokens: list[int]) -> Tensor:
+        state = after(start.ids.new_tensor([tokens] * len(start.ids)))
+        return forward(state, _fork(state.cache), unit_gates())[row]
+
+    state = start = _State(_prefill(model, ids, kwargs, cache_key), ids, kwargs, visual)
+    recurrent = any(hasattr(layer, "conv_states") for layer in start.cache.layers)  # They change in place.
+    with_image, prompt_length = visual.any(1).nonzero()[:, 0].tolist(), ids.shape[1]
+    verifiers = {
+        row: Verifier(
+            ids[row][kwargs["attention_mask"][row] > 0].tolist(),
+            processor,
+            config.bar,
+            partial(logits_after, row),
+        )
+        for row in (with_image if verifies else ())
+    }
     steps: list[tuple[Tensor, ...]] = []
+    log_probabilities: list[Tensor] = []  # For each step, its tokens' [seeing or blind, batch].
+
+    def chosen(ids: Tensor, logits: Tensor) -> Tensor:
+        logits = logits.detach().clone()
+        for row, verifier in verifiers.items():
+            logits[row, verifier.banned(ids[row, prompt_length:].tolist())] = -torch.inf
+        return choose(ids, logits)
+
+    def step_to_go_back_to(row: int) -> int | None:
+        answer = state.ids[row, prompt_length:].tolist()
+        ends = [step + 1 for step, token in enumerate(answer) if token in eos]
+        seeing, blind = torch.stack(log_probabilities)[:, :, row].T.tolist()
+        finished = bool(ends) or len(answer) == max_new_tokens
+        return verifiers[row].review(answer[: min(ends, default=None)], seeing, blind, finished)
+
     text_config = model.get_decoder().config
     shape = (len(ids), len(layers), text_config.num_attention_heads, 2)
     stock, text_config._attn_implementation = text_config._attn_implementation, "crg_reference"
     try:
         while len(steps) < max_new_tokens and not done.all():
             # Probe with unit gates, and score its proposal.
-            gates = ids.new_ones(shape, dtype=torch.promote_types(model.dtype, torch.float32))
-            advanced = _fork(cache)
+            ids, gates, advanced = state.ids, unit_gates(), _fork(state.cache)
             mutations = torch.autograd.graph.allow_mutation_on_saved_tensors() if recurrent else nullcontext()
             with torch.enable_grad(), mutations:
-                logits = forward(advanced, gates.requires_grad_())
-                proposal = choose(ids, logits.detach())
+                logits = forward(state, advanced, gates.requires_grad_())
+                proposal = chosen(ids, logits)
                 log_p = logits.double().log_softmax(-1)  # In fp32, 1 - p rounds to 0 for a confident token.
                 if config.objective == "yes_no" and not steps:
                     yes, no = _yes_no(processor)
@@ -274,34 +271,44 @@ def generate(
             d_vis, d_txt = effects.unbind(-1)
 
             gates = torch.ones_like(gates)
-            with_image = visual.any(1).nonzero()[:, 0].tolist()
             for row in with_image if config.max_heads else ():
                 if not is_gated(len(steps), int(proposal[row]), config, tokenizer):
                     continue
                 if type(method).gates is RouteGating.gates:
-                    chosen = choose_gates(d_vis[row].tolist(), d_txt[row].tolist(), config)
-                    gates[row, :, :, 1] = gates.new_tensor(chosen)
+                    text_gates = choose_gates(d_vis[row].tolist(), d_txt[row].tolist(), config)
+                    gates[row, :, :, 1] = gates.new_tensor(text_gates)
                 else:
                     gates[row] = method.gates(effects[row])
 
             # Emit from a gated forward, and keep the probe's ungated cache.
-            if config.contrast:
-                logits, blind = logits.detach(), forward(_fork(cache), gates * gates.new_tensor([0, 1]))
-                for row in with_image if len(steps) < 128 else ():
-                    tokens = ids[row][kwargs["attention_mask"][row] > 0].tolist()
+            if config.contrast or verifies:
+                logits, blind = (
+                    logits.detach(),
+                    forward(state, _fork(state.cache), gates * gates.new_tensor([0, 1])),
+                )
+                for row in with_image if config.contrast and len(steps) < 128 else ():
+                    tokens = ids[row][state.kwargs["attention_mask"][row] > 0].tolist()
                     logits[row] = route_contrast(logits[row], blind[row], tokens, config, tokenizer)
             else:
-                logits = forward(_fork(cache), gates)
-            token = on_token(choose(ids, logits))
+                logits = blind = forward(state, _fork(state.cache), gates)
+            token = on_token(chosen(ids, logits))
             if len(eos):
                 token = token.masked_fill(done, eos[0] if pad is None else pad)
                 done = done | torch.isin(token, eos)
             steps.append((logits, d_vis, d_txt, gates[..., 1]) if return_dict_in_generate else ())
-            cache, ids = _fork(advanced), torch.cat([ids, token[:, None]], 1)
-            visual = torch.nn.functional.pad(visual, (0, 1))
-            kwargs = model._update_model_kwargs_for_generation({}, kwargs)
+            state = extended(state, advanced, token)
+
+            # All rows go back if one does. The others come to the same tokens again.
+            log_probabilities.append(
+                torch.stack([logits, blind]).log_softmax(-1)[:, range(len(token)), token]
+            )
+            for row in verifiers:
+                if steps and (step := step_to_go_back_to(row)) is not None:
+                    del steps[step:], log_probabilities[step:]
+                    answers = state.ids[:, prompt_length:][:, :step]
+                    state, done = after(answers), torch.isin(answers, eos).any(1)
     finally:
         text_config._attn_implementation = stock
     if not return_dict_in_generate:
-        return ids
-    return Result(ids, *(torch.stack(part, 1) for part in zip(*steps, strict=True)))
+        return state.ids
+    return Result(state.ids, *(torch.stack(part, 1) for part in zip(*steps, strict=True)))
