@@ -41,7 +41,9 @@ def entries(wordnet: Traversable) -> Iterator[str]:
         # Most words in -ing are verbs more often than things.
         least = max(count["noun"] / 2, 6) if re.fullmatch(".{3,}ing", lemma) else _LEAST_SHARE * count["noun"]
         is_a_thing = count["visible"] >= least and count["visible"] > count["body"]
-        if is_plain and is_a_thing and count["noun"] > count["adjective"] + count["adverb"]:
+        stems = (lemma, lemma.removesuffix("er"))  # As in "a light colour" and "a lighter shade".
+        is_an_adjective = any(uses.get(stem, Counter())["adjective"] > count["noun"] / 3 for stem in stems)
+        if is_plain and is_a_thing and not is_an_adjective and count["noun"] > count["adverb"]:
             yield lemma.replace("_", " ") + things.OFTEN_A_VERB * (count["verb"] > count["noun"])
 
 

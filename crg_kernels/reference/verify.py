@@ -99,9 +99,10 @@ class Verifier:
         question = f"Answer yes or no. Is there {thing.with_article}?"
         chats = [self.chat(question, reply) for reply in ("Yes", "yes", "No", "no")]
         asked = list(commonprefix([chats[0], chats[2]]))  # noqa: RUF071
-        p = self.logits_after(asked).double().softmax(-1)
-        yes, no = (float(p[list({x[len(asked)] for x in pair})].sum()) for pair in (chats[:2], chats[2:]))
-        return math.log(yes / no) if yes + no >= LEAST_MASS else math.inf
+        log_p = self.logits_after(asked).double().log_softmax(-1)
+        replies = [list({chat[len(asked)] for chat in pair}) for pair in (chats[:2], chats[2:])]
+        yes, no = (float(log_p[tokens].logsumexp(0)) for tokens in replies)
+        return yes - no if math.exp(yes) + math.exp(no) >= LEAST_MASS else math.inf
 
     def chat(self, question: str, reply: str) -> list[int]:
         """The tokens from the first answer on."""

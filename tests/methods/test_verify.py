@@ -55,15 +55,15 @@ def verified(model, inputs, decoder="fused", steps=STEPS, settings=None, **optio
 
 @pytest.mark.parametrize("decoder", checks.DECODERS)
 @pytest.mark.parametrize(
-    ("name", "rows"), [("llava", tiny.PADDED), ("qwen3_5", ("tiiit",)), ("gemma3", tiny.ONE)], ids=str
+    ("name", "rows", "bar"), [("llava", tiny.PADDED, 2), ("qwen3_5", ("tiiit",), 16), ("gemma3", tiny.ONE, 2)], ids=str
 )
-def test_it_takes_back_what_the_reference_does(name, rows, decoder):
+def test_it_takes_back_what_the_reference_does(name, rows, bar, decoder):
     model, inputs = talker(name), tiny.inputs(name, rows)
-    got = verified(model, inputs, decoder)
+    got = verified(model, inputs, decoder, settings={"bar": bar})
     penalised = RepetitionPenaltyLogitsProcessor(PENALTY)
     options = {"processor": PROCESSOR, "return_dict_in_generate": True}
     options["choose"] = lambda ids, logits: penalised(ids, logits).argmax(-1)
-    checks.assert_same(got, crg.reference.generate(model, inputs, SETTINGS["config"], STEPS, **options))
+    checks.assert_same(got, crg.reference.generate(model, inputs, crg.CRGConfig(bar=bar), STEPS, **options))
     assert any(got.taken_back)
     assert not torch.equal(got.sequences, stock(model, inputs))
 
@@ -183,6 +183,7 @@ def test_a_supplied_text_gets_the_doubts_that_it_got_when_it_was_generated(name,
         ("The cat's collar and its tail face the camera.", []),
         ("The image shows a white bus at a train platform.", ["a bus", "a train platform"]),
         ("There is no dog. You could add a lamp. x = open(door)", []),
+        ("It is a light color, with a lighter stripe.", ["a stripe"]),
         ("Un chien dort sur le canapé.", []),
     ],
 )
