@@ -133,6 +133,6 @@ def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
     chooses_gating = settings.get("preset") or not gating_only.isdisjoint(settings)
     if settings.get("contrast", 0 if chooses_gating else RouteContrast.contrast):
         kept = {name: value for name, value in settings.items() if name not in gating_only}
-        return kept | {"method": RouteContrast.name}
+        return {"contrast": RouteContrast.contrast} | kept
     kept = {name: value for name, value in settings.items() if name not in ("contrast", "evidence")}
     return kept | {"spare_yes_no": not settings.get("preset")}

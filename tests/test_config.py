@@ -95,8 +95,8 @@ def test_default_layers(kind, count, width, expected):
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({}, "contrast"),
-        ({"layers": (1, 2)}, "contrast"),
+        ({}, "verify"),
+        ({"layers": (1, 2)}, "verify"),
         ({"contrast": 0}, "contrast"),
         ({"evidence": 1}, "contrast"),
         ({"max_heads": 0}, "gating"),
@@ -121,7 +121,7 @@ def test_a_setting_selects_its_method_and_is_never_ignored(settings, name):
         ({"preset": "paper", "evidence": 1}, "gating has no setting 'evidence'"),
         ({"preset": "paper", "method": "vcd"}, "is for gating"),
         ({"method": "none", "gamma": 1}, "none has no setting 'gamma'"),
-        ({"method": "gate"}, "Choose from contrast, gating"),
+        ({"method": "gate"}, "Choose from verify, contrast, gating"),
         ({"method": "json:JSONDecoder"}, "not a subclass"),
         ({"method": "no_such_module:Mine"}, "Cannot load"),
         ({"method": "pai+vcd"}, "second prompt of its own"),

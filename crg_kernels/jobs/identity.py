@@ -124,6 +124,8 @@ def _changed_values(old: Settings, new: Settings, prefix: str = "") -> Iterator[
 
 def _remedy(setting: str, earlier: object) -> str:
     """A dtype or a method may be an earlier release's default, so that its user never passed the flag."""
+    if setting.endswith(": method") and earlier == "contrast":  # That of a label which the settings decide.
+        return " (pass --contrast 3)"
     if setting not in ("dtype", "quantize", "method"):
         return ""
     return f" (leave out --{setting})" if str(earlier) == "None" else f" (pass --{setting} {earlier})"

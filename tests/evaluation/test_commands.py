@@ -103,7 +103,6 @@ def test_tune_keeps_the_default_on_noise_and_writes_a_preset_that_loads(crg, alb
 def test_a_calibration_lets_generate_mark_and_drop(crg, tmp_path):
     album = albums.save(tmp_path / "album", 32)
     generate = ("generate", album.images / "0.png", "--max-new-tokens", 64, "--max-heads", 0)
-    assert "crg calibrate" in crg(*generate, "--mark-doubtful").stderr
     calibrate = ("calibrate", *album.options, "--output", tmp_path, "--max-new-tokens", 64, "--catch", 0.9)
     assert "Use more photos" in crg(*calibrate, "--limit", 4).stderr
     report = json.loads(crg(*calibrate, "--json").stdout)
@@ -113,6 +112,21 @@ def test_a_calibration_lets_generate_mark_and_drop(crg, tmp_path):
     record = json.loads(crg(*generate, "--mark-doubtful", "--json").stdout)
     assert record["text"].count("(?)") == sum(word["doubtful"] for word in record["words"]) > 0
     assert len(crg(*generate, "--drop-doubtful").stdout) < len(record["whole_text"])
+
+
+def test_the_harm_suite_counts_the_answers_that_a_method_changes(crg, album, tmp_path):
+    options = ("--images", album.images, "--output", tmp_path / "harm", "--max-new-tokens", 6, "--json")
+    report = json.loads(crg("eval", "harm", *options, "--method", "verify", "--method", "paper").stdout)
+    records = albums.read_lines(tmp_path / "harm" / "answers.jsonl")
+    texts = {(record["id"], record["method"]): record["text"] for record in records}
+    same = [text == texts[key, "greedy"] for (key, method), text in texts.items() if method == "paper"]
+    assert report["items"] == len(same) >= 60
+    assert report["methods"]["paper"]["metrics"]["unchanged"] == pytest.approx(100 * sum(same) / len(same))
+    assert not all(same)
+    assert report["methods"]["verify"]["metrics"]["transcription/unchanged"] == 100
+    assert (
+        "run it with crg eval" in crg("score", "harm", tmp_path / "harm" / "answers.jsonl", model=None).stderr
+    )
 
 
 def test_first_order_effects_agree_with_exact_ones(crg, album):

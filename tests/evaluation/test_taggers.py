@@ -9,6 +9,7 @@ import pytest
 
 from crg_kernels.errors import InputError
 from crg_kernels.evaluation.lemmas import analyser, tagged_words
+from crg_kernels.evaluation.mentions import Synonyms
 
 TAGS = {"mice": "NNS", "chased": "VBD", "dogs": "NNS"}
 TAGGER = {"weights": {}, "tagdict": TAGS, "classes": ["NNS", "VBD"]}
@@ -70,3 +71,28 @@ def test_a_pickle_that_names_a_function_is_refused(data):
     save(data / PICKLE, pickle.dumps(print))
     with pytest.raises(InputError, match=r"asks to run builtins\.print"):
         analyser("nltk-pickle")
+
+
+@pytest.mark.parametrize(
+    ("tagged", "strict"),
+    [
+        ("an/DT orange/JJ on/IN a/DT seat/NN", ["orange", "chair"]),
+        ("orange/JJ fur/NN and/CC a/DT telephone/NN pole/NN", []),
+        ("the/DT driver/NN 's/POS seat/NN is/VBZ orange/NN", []),
+        ("she/PRP is/VBZ seated/VBN under/IN blue/JJ skies/NNS", []),
+        ("a/DT laptop/NN computer/NN", ["laptop", "laptop"]),
+    ],
+)
+def test_the_strict_score_counts_a_word_only_where_it_names_the_object(tagged, strict, tmp_path, monkeypatch):
+    tags, lemmas = dict(word.split("/") for word in tagged.split()), {"seated": "seat", "skies": "ski"}
+
+    def analyse(tokens):
+        return [(lemmas.get(token, token), tags[token].startswith("NN")) for token in tokens]
+
+    monkeypatch.setattr("crg_kernels.evaluation.lemmas.analyser", lambda _: analyse)
+    classes = "orange\nchair, seat\nperson, driver\ncell phone, telephone\nskis, ski\nlaptop, computer"
+    save(tmp_path / "synonyms.txt", classes.encode())
+    text = " ".join(word.split("/")[0] for word in tagged.split()).replace(" 's", "'s")
+    mentions = Synonyms(tmp_path / "synonyms.txt", "nltk").mentions(text)
+    assert len(mentions) >= 2
+    assert [mention.name for mention in mentions if mention.is_strict] == strict

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -81,6 +83,21 @@ def test_only_first_mentions_of_content_words_are_doubted():
     assert reading.words[-1].grounding == pytest.approx(float(shares[-1].sum()))
     with pytest.raises(crg.InputError, match="output_doubts"):
         read_words(model, tokenizer, prompt, tokens, shares, torch.zeros(len(tokens)), None).marked()
+
+
+def test_a_calibration_warns_outside_its_model_and_its_tiling(tmp_path, recwarn):
+    def warnings_with(**fields):
+        dataclasses.replace(tiny.calibration(), **fields).save(tmp_path / "a.json")
+        recwarn.clear()
+        crg.grounding(model, PROCESSOR, tiny.inputs(), "a dog", calibration=tmp_path / "a.json")
+        return " ".join(str(x.message) for x in recwarn if x.category is crg.CRGWarning)
+
+    model = tiny.model()
+    model.name_or_path = "somewhere/tiny"
+    assert not warnings_with(visual_tokens=(16, 16))
+    assert "fitted on 4 to 4 visual tokens" in warnings_with(visual_tokens=(4, 4))
+    assert "does not record" in warnings_with(visual_tokens=None)
+    assert "fitted for tiny-tuned" in warnings_with(model="tiny-tuned", visual_tokens=(16, 16))
 
 
 def test_a_calibration_is_stored_and_fits_only_its_models_shape(tmp_path):

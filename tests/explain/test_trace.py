@@ -21,7 +21,7 @@ def test_inspect_writes_the_answer_of_generate_in_three_formats(crg, photo, tmp_
     assert record["grounding"] == pytest.approx(generated["grounding"], abs=1e-4)
     assert any(record["replaced"])
     with safetensors.safe_open(files[1], "pt") as file:
-        assert file.metadata()["format_version"] == "1"
+        assert file.metadata()["format_version"] == "2"
         visual, gates, conflicts = map(file.get_tensor, ("visual", "gates", "conflicts"))
     assert (conflicts[gates < 1] > 0).all()
     rows = list(csv.DictReader(files[2].read_text().splitlines()))

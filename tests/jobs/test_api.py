@@ -51,7 +51,7 @@ def test_evaluate_labels_instances_and_score_agrees(album, tmp_path):
     mine = report["methods"]["mine"]
     assert (mine["title"], list(mine["controls"])) == (
         "mine (ByTextEffect, heads=1)",
-        ["random heads", "cut short"],
+        ["random heads", "cut short", "cut to the same recall"],
     )
     assert "| paper (gating, gamma=0.7) |" in (tmp_path / "report.md").read_text()
     scored = evaluation.score("chair", tmp_path / "answers.jsonl", method="mine", subset=True, **data)
@@ -77,7 +77,7 @@ def test_a_setting_goes_to_each_method_that_has_it():
     assert configs["paper-first"].method == crg.RouteGating(**gating, trigger="first")
     assert configs["vcd"].method == crg.VCD(alpha=2, seed=5)
     assert configs["paper+vcd"] == crg.CRGConfig(method="gating+vcd", seed=5, **settings)
-    assert select_one("crg+vcd", {"alpha": 2}) == crg.CRGConfig(method="contrast+vcd", alpha=2)
+    assert select_one("crg+vcd", {"alpha": 2}) == crg.CRGConfig(method="verify+vcd", alpha=2)
     assert {config.decoder for config in configs.values()} == {"general"}
 
 

@@ -16,6 +16,7 @@ from tests import albums, tiny
 RELEASED = Path(__file__).parents[1] / "fixtures" / "release_0_1"
 OPTIONS = ("--dtype", "float32", "--max-new-tokens", 8)
 GENERATE = ("generate", "requests.jsonl", "--output", "answers.jsonl", *OPTIONS)
+AS_RELEASED = (*GENERATE, "--method", "contrast")  # The default of release 0.1.
 PHOTOS = ("--images", "album/images", "--labels", "album/labels.jsonl", "--tagger", "bundled")
 EVAL = ("eval", "chair", *PHOTOS, "--limit", 2, "--preset", "paper", "--output", "eval", *OPTIONS)
 
@@ -86,8 +87,8 @@ def test_only_a_changed_request_is_answered_again(crg, job, change):
     change()
     assert crg(*GENERATE, model="model").exit_code == 0
     crg(*GENERATE, "--output", "fresh.jsonl", model="model")
-    assert redone() == {(8, "contrast")}
-    assert answers()[8, "contrast"] == answers("fresh.jsonl")[8, "contrast"]
+    assert redone() == {(8, "verify")}
+    assert answers()[8, "verify"] == answers("fresh.jsonl")[8, "verify"]
 
 
 @pytest.mark.parametrize(
@@ -177,8 +178,9 @@ def test_results_of_release_0_1_resume_with_nothing_redone(crg, released_job, mo
     old, old_eval = answers(), answers("eval/answers.jsonl")
     old_report = json.loads(Path("eval/report.json").read_text())
     assert "max_new_tokens was 8" in crg(*EVAL, "--max-new-tokens", 9, model="model").stderr
+    assert "(pass --method contrast)" in crg(*GENERATE, model="model").stderr
     for _ in range(2):
-        assert crg(*GENERATE, model="model").exit_code == 0
+        assert crg(*AS_RELEASED, model="model").exit_code == 0
         report = json.loads(crg(*EVAL, "--json", model="model").stdout)
         assert answers() == {
             ("007", "contrast"): old["7", "crg"],
@@ -196,14 +198,14 @@ def test_results_of_release_0_1_show_a_raised_limit_a_newer_photo_and_a_newer_mo
     path = Path("answers.jsonl")
     path.write_text(path.read_text().replace("/somewhere/else", str(released_job.resolve())))
     mark_as_old()
-    assert "are not those that were in model" in crg(*GENERATE, model="model").stderr
+    assert "are not those that were in model" in crg(*AS_RELEASED, model="model").stderr
     os.utime("model/model.safetensors", (1e9, 1e9))
     os.utime("model/chat_template.jinja", (4e9, 4e9))
-    assert "chat_template.jinja is newer" in crg(*GENERATE, model="model").stderr
+    assert "chat_template.jinja is newer" in crg(*AS_RELEASED, model="model").stderr
     os.utime("model/chat_template.jinja", (1e9, 1e9))
     os.utime("album/images/0.png", (4e9, 4e9))
     edit_request(1, max_new_tokens=6)
-    crg(*GENERATE, model="model")
+    crg(*AS_RELEASED, model="model")
     assert redone() == {("007", "contrast"), (8, "contrast")}
 
 
@@ -212,6 +214,8 @@ def test_baselines_of_release_0_1_are_made_again_only_when_asked_for(crg, releas
     before = answers(path)
     arguments = ("eval", "chair", *PHOTOS, "--limit", 2, "--output", "baselines", *OPTIONS)
     arguments += ("--method", "crg", "--method", "paper")
+    assert "(pass --contrast 3)" in crg(*arguments, model="model").stderr
+    arguments += ("--contrast", 3)
     with monkeypatch.context() as patch:
         patch.setattr(Checkpoint, "load", None)
         assert "crg (contrast)" in crg(*arguments, model="model").stdout
@@ -228,11 +232,14 @@ def test_a_search_of_release_0_1_resumes_with_nothing_redone(crg, released_job, 
     monkeypatch.setattr(Checkpoint, "load", None)
     before, preset = answers("tuned-tuning/answers.jsonl"), CRGConfig("tuned.json")
     assert (
-        crg("tune", *PHOTOS, "--trials", 3, "--output", "tuned.json", *OPTIONS, model="model").exit_code == 0
+        crg(
+            "tune", *PHOTOS, "--trials", 3, "--output", "tuned.json", "--contrast", 3, *OPTIONS, model="model"
+        ).exit_code
+        == 0
     )
     assert answers("tuned-tuning/answers.jsonl") == before
     assert json.loads(Path("tuned.json").read_text())["format_version"] == 2
-    assert CRGConfig("tuned.json") == preset == CRGConfig()
+    assert CRGConfig("tuned.json") == preset == CRGConfig(method="contrast")
 
 
 def test_a_gating_preset_and_a_calibration_of_release_0_1_open(crg, photo):

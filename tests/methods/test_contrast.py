@@ -1,4 +1,4 @@
-"""Route contrast, the default, against the reference and by hand."""
+"""Route contrast, against the reference and by hand."""
 
 import math
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from crg_kernels.runtime.engine import engine_of
 from tests import checkpoint, checks, tiny
 
 PROCESSOR = checkpoint.processor()
-DEFAULT = crg.CRGConfig()
+CONTRAST = crg.CRGConfig(method="contrast")
 
 
 def sharp(name="llava"):
@@ -22,16 +22,16 @@ def sharp(name="llava"):
 
 
 def run(model, inputs, settings=None, **options):
-    with crg.enable(model, PROCESSOR, **settings or {}):
+    with crg.enable(model, PROCESSOR, CONTRAST, **settings or {}):
         return model.generate(**inputs, max_new_tokens=40, **checks.EVERYTHING | options)
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen2_5_vl", "qwen3_5"])
-def test_the_default_equals_the_reference(name):
+def test_it_equals_the_reference(name):
     model, inputs = sharp(name), tiny.inputs(name, (*tiny.PADDED, "tttt"))
     got = run(model, inputs)
     expected = crg.reference.generate(
-        model, inputs, DEFAULT, 40, processor=PROCESSOR, return_dict_in_generate=True
+        model, inputs, CONTRAST, 40, processor=PROCESSOR, return_dict_in_generate=True
     )
     checks.assert_same(got, expected)
     assert got.routes.acted[:2].any()
@@ -67,19 +67,19 @@ def test_only_lower_case_content_words_can_be_demoted():
 
 def test_it_leaves_the_answer_alone_after_128_tokens():
     model, inputs = sharp(), tiny.inputs(rows=("tit",) * 16)
-    with crg.enable(model, PROCESSOR):
+    with crg.enable(model, PROCESSOR, CONTRAST):
         got = model.generate(**inputs, max_new_tokens=150, **checks.EVERYTHING)
     assert got.routes.acted[:, 106:128].any()
     assert not got.routes.acted[:, 128:].any()
     assert torch.equal(
-        got.sequences, crg.reference.generate(model, inputs, DEFAULT, 150, processor=PROCESSOR)
+        got.sequences, crg.reference.generate(model, inputs, CONTRAST, 150, processor=PROCESSOR)
     )
 
 
 @pytest.mark.parametrize("decoder", checks.DECODERS)
 def test_it_builds_no_graph_and_saves_no_tape(decoder):
     model, inputs = sharp().requires_grad_(), tiny.inputs()
-    crg.enable(model, PROCESSOR, decoder=decoder)
+    crg.enable(model, PROCESSOR, CONTRAST, decoder=decoder)
     with torch.autograd.graph.saved_tensors_hooks(lambda _: pytest.fail("autograd saved a tensor"), id):
         got = model.generate(**inputs, max_new_tokens=40, return_dict_in_generate=True)
     assert (got.proposals != got.sequences[:, -40:]).any()

@@ -5,10 +5,10 @@ import torch
 from transformers import LogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 import crg_kernels as crg
-from crg_kernels import jobs
+from crg_kernels import evaluation, jobs
 from crg_kernels.models import questions
 from crg_kernels.text.things import find_things, first_claims
-from tests import checkpoint, checks, tiny
+from tests import albums, checkpoint, checks, tiny
 
 THINGS = "bus car cup hat hen jar kite lamp map mug net oven pan pig pot rug sofa tent van wall".split()  # noqa: SIM905
 PROCESSOR = checkpoint.processor([*THINGS, "and", "a", "is"])
@@ -55,7 +55,9 @@ def verified(model, inputs, decoder="fused", steps=STEPS, settings=None, **optio
 
 @pytest.mark.parametrize("decoder", checks.DECODERS)
 @pytest.mark.parametrize(
-    ("name", "rows", "bar"), [("llava", tiny.PADDED, 2), ("qwen3_5", ("tiiit",), 16), ("gemma3", tiny.ONE, 2)], ids=str
+    ("name", "rows", "bar"),
+    [("llava", tiny.PADDED, 2), ("qwen3_5", ("tiiit",), 16), ("gemma3", tiny.ONE, 2)],
+    ids=["batch", "recurrent", "sliding"],
 )
 def test_it_takes_back_what_the_reference_does(name, rows, bar, decoder):
     model, inputs = talker(name), tiny.inputs(name, rows)
@@ -173,6 +175,32 @@ def test_a_supplied_text_gets_the_doubts_that_it_got_when_it_was_generated(name,
     assert list(doubts[0]) == ["hen", "van", "tent", "sofa"]
     assert doubts[0] == pytest.approx(doubts[1], abs=1e-3)
     assert supplied.marked().count("(?)") == sum(doubt > 0.5 for doubt in doubts[1].values())
+
+
+def test_a_calibration_learns_the_models_doubts_from_unlabelled_photos(tmp_path, monkeypatch):
+    model, photos = talker(), albums.save(tmp_path, 24).images
+    model.generation_config.repetition_penalty = PENALTY
+    report = evaluation.calibrate(
+        model, PROCESSOR, photos, output=tmp_path / "out", max_new_tokens=12, catch=0.9
+    )
+    assert report["marks"]["invented objects marked"]["value"] > 50
+    monkeypatch.setattr(questions.Questions, "margins", None)  # With a calibration, nothing is asked.
+    options = {"method": "none", "doubtful": "mark", "calibration": tmp_path / "out" / "calibration.json"}
+    (record,) = jobs.answer(model, PROCESSOR, photos / "0.png", max_new_tokens=12, **options)
+    assert record["basis"] == "calibration"
+    assert "(?)" in record["text"]
+
+
+def test_a_trace_shows_what_was_taken_back(album):
+    model = talker()
+    model.generation_config.repetition_penalty = PENALTY
+    trace = crg.inspect(
+        model, PROCESSOR, album.images / "1.png", max_new_tokens=STEPS, config=crg.CRGConfig(bar=20)
+    )
+    step, struck = next((step, text) for step, text in enumerate(trace.taken_back) if text)
+    stock = crg.inspect(model, PROCESSOR, album.images / "1.png", config=crg.CRGConfig(method="none"))
+    assert "".join(stock.reading.pieces[step:]).startswith(struck)
+    assert "took words back" in trace.actions[step]
 
 
 @pytest.mark.parametrize(

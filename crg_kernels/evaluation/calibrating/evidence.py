@@ -43,6 +43,7 @@ def word_rows(
     log_probabilities = found.chance.new_zeros(len(tokens))
     shares[steps], log_probabilities[steps] = found.shares, found.chance.log()
     words = read_words(chat.model, tokenizer, prompt, tokens, shares, log_probabilities, None, margins).words
+    words = [word for word in words if word.tokens[0] in steps]
     if chair:
         is_invented = _by_labels(chair, item, words, "".join(pieces))
     else:
