@@ -63,7 +63,7 @@ def _verdict(sequence: Sequence) -> Accept | TakeBack | None:
 
 
 def _take_back(sequence: Sequence, verdict: TakeBack) -> None:
-    kept, dropped = sequence.answer[: verdict.step], sequence.answer[verdict.step : sequence.end]
+    kept, dropped = sequence.answer[: verdict.step], sequence.answer[verdict.step : verdict.end]
     sequence.banned[kept] = sequence.banned.get(kept, frozenset()) | verdict.banned
     sequence.banned_onward.append((verdict.step, verdict.banned_onward))
     sequence.taken_back.append(TakenBack(verdict.step, dropped, verdict.reason))

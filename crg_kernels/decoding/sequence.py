@@ -43,7 +43,7 @@ class Step:
 
 class TakenBack(NamedTuple):
     step: int
-    tokens: tuple[int, ...]  # Those that stood from that step on.
+    tokens: tuple[int, ...]  # Those that stood from that step up to the end of the words objected to.
     reason: str
 
 

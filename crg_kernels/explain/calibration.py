@@ -22,7 +22,7 @@ FORMAT_VERSION = 2
 _SIZE_TOLERANCE = 1.5  # How far a prompt's visual tokens may lie outside the range that was fitted.
 _Float32 = Annotated[float, Field(gt=-3e38, lt=3e38)]
 _Weights = Annotated[list[_Float32], Field(description="a list of finite numbers")]
-_Range = Annotated[tuple[int, int], Field(strict=False, description="two whole numbers")]
+_Range = Annotated[list[int], Field(min_length=2, max_length=2, description="two whole numbers")]
 _Threshold = Annotated[float, Field(ge=0, le=1, description="a number from 0 to 1")]
 
 
@@ -70,7 +70,7 @@ class Calibration:
         thing = torch.tensor(stored.get("thing", kind=_Weights), dtype=torch.float32)
         doubt = torch.tensor(stored.get("doubt", kind=_Weights), dtype=torch.float32)
         visual_tokens = (
-            stored.get("visual_tokens", kind=_Range) if stored.fields.get("visual_tokens") else None
+            tuple(stored.get("visual_tokens", kind=_Range)) if stored.fields.get("visual_tokens") else None
         )
         return cls(stored.get("model"), thing, doubt, stored.get("threshold", kind=_Threshold), visual_tokens)
 

@@ -122,7 +122,7 @@ def inspect(
         trace.actions[step] = (
             f"Here {output.method} gated {visual_count} visual and {text_count} text routes."
         )
-    for step, dropped, reason in reversed(output.taken_back[0]):  # The first try is the stock model's.
+    for step, dropped, reason in reversed(output.taken_back[0]):  # At each step, the first try is shown.
         trace.taken_back[step] = _piece(tokenizer, dropped[0]) + tokenizer.decode(
             dropped[1:], skip_special_tokens=True
         )

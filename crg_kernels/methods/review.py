@@ -32,6 +32,7 @@ class TakeBack(NamedTuple):
     banned: frozenset[int]
     banned_onward: frozenset[int]  # And it may not choose these at any later step either.
     reason: str
+    end: int  # The step after the words that are objected to.
 
 
 class Reviewer(Protocol):

@@ -111,8 +111,13 @@ class _Checker:
         elif self._tries % 2 == 0:
             place = _lead_in(sentence.text, thing.start)
         index = sentence.token_at(place)
-        spellings = self._vocabulary.single_tokens((f" {thing.text}",))
-        return TakeBack(sentence.start + index, links | {sentence.tokens[index]}, spellings, thing.text)
+        return TakeBack(
+            step=sentence.start + index,
+            banned=links | {sentence.tokens[index]},
+            banned_onward=self._vocabulary.single_tokens((f" {thing.text}",)),
+            reason=thing.text,
+            end=sentence.start + sentence.token_at(thing.end - 1) + 1,
+        )
 
 
 def _lead_in(text: str, place: int) -> int:

@@ -195,12 +195,11 @@ def test_a_trace_shows_what_was_taken_back(album):
     model = talker()
     model.generation_config.repetition_penalty = PENALTY
     trace = crg.inspect(
-        model, PROCESSOR, album.images / "1.png", max_new_tokens=STEPS, config=crg.CRGConfig(bar=20)
+        model, PROCESSOR, album.images / "0.png", "the", max_new_tokens=60, config=crg.CRGConfig(bar=20)
     )
     step, struck = next((step, text) for step, text in enumerate(trace.taken_back) if text)
-    stock = crg.inspect(model, PROCESSOR, album.images / "1.png", config=crg.CRGConfig(method="none"))
-    assert "".join(stock.reading.pieces[step:]).startswith(struck)
-    assert "took words back" in trace.actions[step]
+    assert trace.actions[step].endswith(f"denied {struck.split()[-1]!r}.")
+    assert struck.split()[-1] not in "".join(trace.reading.pieces[step:]).split()
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ function floats(planes) {
 const vri = (visual, text) => Math.abs(visual) / (Math.abs(visual) + Math.abs(text) + 1e-8);
 const conflictAt = (layer, head) => ["", "A", "B"][valueAt("conflicts", layer, head)];
 const cells = () => layers.flatMap((_, layer) => Array.from({ length: heads }, (_, head) => [layer, head]));
-const quoted = (piece) => JSON.stringify(piece);
+const quoted = (piece) => JSON.stringify(piece).replace(/^" /, '"\u00a0');
 const clamped = (value, most) => Math.min(Math.max(value, 0), most);
 const digits = (value) => (value === 0 ? "0" : value.toPrecision(3));
 // A gate that is not 1 must never read as 1.
