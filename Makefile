@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 
 .PHONY: demo test lint test-newest test-oldest sanitize benchmark llama-cpp gpu-check
 
 demo: .venv/with-demo
-	$(BIN)/crg generate --compare --method paper --method contrast --one-tile \
+	$(BIN)/crg generate --compare --method paper --method verify --one-tile \
 		"$$($(BIN)/python -c 'import skimage.data; print(skimage.data.__path__[0])')/astronaut.png"
 
 test: lint test-newest test-oldest

@@ -20,7 +20,7 @@ def record(folder):
     paths, answers = sorted(folder.glob("*.jpg"))[-_COUNT:], {}
     for size, name in workload.MODELS.items():
         model, processor = workload.load(name, torch.bfloat16)
-        crg.enable(model, processor)
+        crg.enable(model, processor, method="contrast")
         answers[size] = []
         for start in range(0, _COUNT, _BATCH):
             inputs = workload.ask(processor, [load_image(x) for x in paths[start : start + _BATCH]], model)

@@ -21,7 +21,7 @@ from crg_kernels.meter import Meter
 from crg_kernels.profiling import machine, profile, timing
 from examples.own_method import LargestText
 
-PAPER = crg.CRGConfig(preset="paper")
+PAPER, CONTRAST = crg.CRGConfig(preset="paper"), crg.CRGConfig(method="contrast")
 TOKENS = 128
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 SAMPLERS = {
@@ -43,7 +43,8 @@ def _prepared(size, dtype):
     workload.encode_images_once(model)
     model.generation_config.eos_token_id = None  # Every answer has the full length.
     methods = timing.runners(model, PAPER) | {
-        "default": timing.gated_runner(model, crg.CRGConfig(), processor),
+        "contrast": timing.gated_runner(model, CONTRAST, processor),
+        "verify": timing.gated_runner(model, crg.CRGConfig(), processor),
         "own": timing.gated_runner(model, crg.CRGConfig(method=LargestText())),
     }
     return model, methods, functools.partial(workload.ask, processor, model=model)
@@ -81,10 +82,10 @@ def milliseconds(methods, inputs, tokens, **options):
 @each_model
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_the_headline(compare, photos, size, sampler):
-    """Both methods beside one stock run, with another prompt in each round."""
+    """The three main methods beside one stock run, with another prompt in each round."""
     model, methods, ask = prepared(size)
     options = SAMPLERS[sampler] | natural_end(model)
-    tokens = dict.fromkeys(("stock", "default", "gated"), TOKENS)
+    tokens = dict.fromkeys(("stock", "verify", "contrast", "gated"), TOKENS)
     if sampler == "greedy":
         tokens["ungated"] = TOKENS
     torch.manual_seed(0)
@@ -101,7 +102,7 @@ def test_the_headline(compare, photos, size, sampler):
 @pytest.mark.parametrize("case", ["fp32", "tiles"])
 def test_other_cases(compare, photos, size, case):
     _, methods, ask = prepared(size, torch.float32 if case == "fp32" else torch.bfloat16)
-    tokens = {"stock": 32, "default": TOKENS, "gated": TOKENS}
+    tokens = {"stock": 32, "contrast": TOKENS, "gated": TOKENS}
 
     def one_round(index):
         return against_stock(milliseconds(methods, ask([photos[index]], tiles=case == "tiles"), tokens))
@@ -117,7 +118,7 @@ def test_a_whole_call(compare, photos, size, tiles):
     model.generation_config.eos_token_id = None
     methods = {
         "stock": timing.through_generate(model),
-        "default": timing.gated_runner(model, crg.CRGConfig(), processor),
+        "contrast": timing.gated_runner(model, CONTRAST, processor),
         "gated": timing.gated_runner(model, PAPER),
     }
 
@@ -141,11 +142,11 @@ def test_lora(compare, photos, size):
     ).eval()
     methods = {
         "stock": timing.through_generate(model, widens=True),
-        "default": timing.gated_runner(model, crg.CRGConfig(), processor),
+        "contrast": timing.gated_runner(model, CONTRAST, processor),
         "gated": timing.gated_runner(model, PAPER),
     }
-    milliseconds(methods, ask(photos[:1]), {"default": 8, "gated": 8})
-    tokens = {"stock": 32, "default": TOKENS, "gated": TOKENS}
+    milliseconds(methods, ask(photos[:1]), {"contrast": 8, "gated": 8})
+    tokens = {"stock": 32, "contrast": TOKENS, "gated": TOKENS}
 
     def one_round(index):
         inputs = ask([photos[index]], prompt=workload.PROMPTS[index])
@@ -169,7 +170,7 @@ def busy(processes):
 def test_under_load(compare, photos, processes):
     """How many times slower each becomes beside processes that never rest."""
     _, methods, ask = prepared("256M")
-    tokens = {"stock": 12, "default": 48, "gated": 48}
+    tokens = {"stock": 12, "contrast": 48, "gated": 48}
     milliseconds(methods, ask(photos[:1]), dict.fromkeys(tokens, 8))
 
     def one_round(_):
@@ -202,7 +203,7 @@ def test_a_batch(compare, photos, batch):
     """For a step of the whole batch."""
     _, methods, ask = prepared("256M")
     inputs = ask([photos[row % 8] for row in range(batch)])
-    tokens = {"stock": 8, "default": 64, "gated": 64}
+    tokens = {"stock": 8, "contrast": 64, "gated": 64}
     compare(lambda _: against_stock(milliseconds(methods, inputs, tokens)), 1)
 
 
@@ -295,7 +296,7 @@ def test_long(compare, photos, case):
     _, methods, ask = prepared("256M")
     filler = FILLER * 1340 if case == "8192 keys" else ""
     inputs = ask(photos[:1], prompt=filler + workload.DEFAULT_PROMPT)
-    tokens = dict.fromkeys(("stock", "default", "gated"), 64 if filler else 1024)
+    tokens = dict.fromkeys(("stock", "contrast", "gated"), 64 if filler else 1024)
     compare(lambda _: against_stock(milliseconds(methods, inputs, tokens)), 1)
 
 

@@ -17,7 +17,7 @@ from crg_kernels.models.prefill import Prefiller
 from crg_kernels.profiling.timing import through_generate
 
 OBJECTS = ("person", "dog", "car", "dining table", "cup", "bench")
-METHODS = {"default": crg.CRGConfig(), "paper": crg.CRGConfig("paper")}
+METHODS = {"verify": crg.CRGConfig(), "contrast": crg.CRGConfig(method="contrast"), "paper": crg.CRGConfig("paper")}
 
 
 @pytest.fixture(scope="module", params=workload.MODELS)
@@ -58,7 +58,7 @@ def test_seconds_per_photo(compare, photos, chat, tmp_path, benchmark_name):
         figures |= {name: seconds(lambda name=name: ours(name)) / count for name in METHODS}
         return figures | {f"stock / {name}": figures["stock"] / figures[name] for name in METHODS}
 
-    ours("default", requests[:1])
+    ours("verify", requests[:1])
     compare(one_round, 1)
 
 

@@ -14,7 +14,7 @@ from benchmarks.test_decode import PAPER, TOKENS, each_model, prepared
 from crg_kernels.hf.loading import Checkpoint
 from crg_kernels.profiling import timing
 
-CONFIGS = {"contrast": crg.CRGConfig(method="contrast"), "paper": PAPER}
+CONFIGS = {"verify": crg.CRGConfig(), "contrast": crg.CRGConfig(method="contrast"), "paper": PAPER}
 PEER_TYPES = {"bf16": "bf16", "int8": "Q8_0", "nf4": "Q4_0"}
 ROUNDS, WARM_UP_TOKENS = 3, 16
 

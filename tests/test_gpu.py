@@ -41,7 +41,7 @@ def exact_convolutions():
     ],
 )
 def test_equals_the_reference(name, decoder, monkeypatch):
-    for method, rows in product(("default", "paper"), (tiny.ONE, tiny.PADDED)):  # They share their kernels.
+    for method, rows in product(("contrast", "paper"), (tiny.ONE, tiny.PADDED)):  # They share their kernels.
         monkeypatch.setattr(checks, "CONFIG", checks.METHODS[method])
         model, inputs = placed(name, rows)
         got = checks.gated(model, inputs, 24, TRITON | {"decoder": decoder})
@@ -59,7 +59,7 @@ def test_every_method_and_the_torch_backend(monkeypatch):
 
 def test_sampling_and_guesses_change_no_token(monkeypatch):
     model, inputs = placed("llava", tiny.ONE)
-    for method in ("default", "paper"):
+    for method in ("contrast", "paper"):
         monkeypatch.setattr(checks, "CONFIG", checks.METHODS[method])
         counts, answers = crg.NgramCounts(), []
         for lookahead in (0, "auto", "auto"):
