@@ -17,7 +17,11 @@ from crg_kernels.models.prefill import Prefiller
 from crg_kernels.profiling.timing import through_generate
 
 OBJECTS = ("person", "dog", "car", "dining table", "cup", "bench")
-METHODS = {"verify": crg.CRGConfig(), "contrast": crg.CRGConfig(method="contrast"), "paper": crg.CRGConfig("paper")}
+METHODS = {
+    "verify": crg.CRGConfig(),
+    "contrast": crg.CRGConfig(method="contrast"),
+    "paper": crg.CRGConfig("paper"),
+}
 
 
 @pytest.fixture(scope="module", params=workload.MODELS)

@@ -29,7 +29,12 @@ METHODS = {
 }
 CONFIG = PAPER  # What the functions below run. The `method` fixture changes it.
 DECODERS = ["fused", "general"]
-EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_routes": True}
+EVERYTHING = {
+    "return_dict_in_generate": True,
+    "output_logits": True,
+    "output_routes": True,
+    "output_doubts": False,
+}
 over_every_method = pytest.mark.parametrize("method", METHODS, indirect=True)
 over_both_main_methods = pytest.mark.parametrize("method", ["contrast", "paper"], indirect=True)
 

@@ -9,7 +9,7 @@ import torch
 import crg_kernels as crg
 from benchmarks import random_decoders
 from crg_kernels.models import quantised
-from tests import checks, tiny
+from tests import checks, talkers, tiny
 
 pytestmark = pytest.mark.gpu
 TRITON = {"backend": "triton"}
@@ -55,6 +55,16 @@ def test_every_method_and_the_torch_backend(monkeypatch):
         checks.assert_same(
             checks.gated(model, inputs, 12, {"backend": backend}), checks.reference(model, inputs, 12)
         )
+
+
+@pytest.mark.parametrize(("name", "rows", "bar"), [("llava", tiny.PADDED, 2), ("qwen3_5", ("tiiit",), 16)])
+def test_verify_takes_back_what_it_does_on_the_cpu(name, rows, bar, monkeypatch):
+    talkers.count_any_reply(monkeypatch)
+    model, inputs = talkers.talker(name), tiny.inputs(name, rows)
+    got = talkers.verified(model.cuda(), tiny.cast(inputs, "cuda"), settings={"bar": bar})
+    expected = talkers.verified(model.cpu(), inputs, "general", settings={"bar": bar, "backend": "torch"})
+    assert got.taken_back == expected.taken_back
+    assert got.sequences.tolist() == expected.sequences.tolist()
 
 
 def test_sampling_and_guesses_change_no_token(monkeypatch):

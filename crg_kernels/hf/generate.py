@@ -134,7 +134,9 @@ class _Decoding:
             prepared.processors = LogitsProcessorList()
         call = prepared.call(self._arguments.get("logits_processor") or ())
         if (self._keeps_routes or self._inquires) and not call.as_dict:
-            raise InputError("output_routes=True and output_doubts=True need return_dict_in_generate=True.")
+            raise InputError(
+                "output_routes=True needs return_dict_in_generate=True, and so does output_doubts."
+            )
         prompt = prepared.prompt(self._anatomy, self._visual_mask)
         require_room(prompt.cache, prompt.length - 1 + call.limit)
         second_prompt = None

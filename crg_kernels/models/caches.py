@@ -6,6 +6,7 @@ from functools import cache as memoised
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 from transformers import cache_utils
 from transformers.generation import GenerateDecoderOnlyOutput
@@ -64,6 +65,19 @@ def stored(cache: Any, index: int, length: int, most: int) -> tuple[Tensor, Tens
     layer = cache.layers[index]
     end = min(length, layer.keys.shape[2])  # A sliding layer holds fewer, and a static one has room for more.
     return layer.keys[:, :, max(end - most, 0) : end], layer.values[:, :, max(end - most, 0) : end]
+
+
+def growable_copy(cache: Any, config: Any) -> Any:
+    """A dynamic cache with the same contents, which a static one may have no room to add to."""
+    copied, length = cache_utils.DynamicCache(config=config), length_of(cache)
+    for index, layer in enumerate(cache.layers):
+        if is_recurrent(layer):
+            copied.layers[index] = copy.deepcopy(layer)
+        elif length and index in layers_with_keys(cache):
+            # A sliding layer counts all positions that it is given, and keeps only the last.
+            pair = (F.pad(x, (0, 0, length - x.shape[2], 0)) for x in stored(cache, index, length, length))
+            copied.update(*pair, index)
+    return copied
 
 
 class Scratch:

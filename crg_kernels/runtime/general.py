@@ -102,6 +102,8 @@ class GeneralDecoder(routing.Handler):
     def aside(self, last: Probe, lead: Sequence[int], endings: Sequence[Sequence[int]]) -> Tensor:
         if self._after_lead is None:
             self._after_lead = self._start._copy()
+            prompt = self._after_lead._prompt
+            prompt.cache = caches.growable_copy(prompt.cache, self._anatomy.decoder.config)
             self._after_lead._feed([None, *lead])
         return torch.stack([self._after_lead._copy()._feed(ending)[last.seat] for ending in endings])
 

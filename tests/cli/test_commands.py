@@ -116,7 +116,7 @@ def test_profile(crg, photo, tmp_path, decoder):
     assert report["decoder"].startswith(decoder)
     assert tuple(report["phases_ms_per_token"]) == PHASES
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert {event["name"] for event in events} == set(PHASES)
+    assert {event["name"] for event in events} == set(PHASES) - {"questions"}  # Gating asks none.
     whole = max(event["dur"] for event in events)
     assert sum(report["phases_ms_per_token"].values()) * 12 == pytest.approx(whole / 1e3)
     assert "sweeps over the weights per token" in crg(*arguments).stdout

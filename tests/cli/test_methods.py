@@ -51,10 +51,10 @@ def test_compare_shows_each_method_beside_stock(crg, photo):
     assert [title.strip() for title in header.split("┃")[1:-1]] == ["Stock", "paper (gating)", "contrast"]
 
 
-@pytest.mark.parametrize(("method", "label"), [((), "contrast"), (("--method", "crg"), "crg")])
+@pytest.mark.parametrize(("method", "label"), [((), "verify"), (("--method", "crg"), "crg")])
 def test_score_finds_crg_by_its_label_or_its_name(crg, album, tmp_path, method, label):
     options = ("--output", tmp_path, "--limit", 2, "--no-random-heads", *SHORT, *method)
-    assert "contrast" in crg("eval", "chair", *album.options, *options).stdout
+    assert "verify" in crg("eval", "chair", *album.options, *options).stdout
     assert {x["method"] for x in albums.read_lines(tmp_path / "answers.jsonl")} == {"greedy", label}
     options = (*album.options[2:], "--subset", "--json", "--method", "crg")
     scored = crg("score", "chair", tmp_path / "answers.jsonl", *options, model=None)

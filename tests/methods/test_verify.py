@@ -1,4 +1,4 @@
-"""Verify, on random models that are made to talk of things in short sentences."""
+"""Verify, and the doubts that come from asking the model."""
 
 import pytest
 import torch
@@ -8,49 +8,13 @@ import crg_kernels as crg
 from crg_kernels import evaluation, jobs
 from crg_kernels.models import questions
 from crg_kernels.text.things import find_things, first_claims
-from tests import albums, checkpoint, checks, tiny
-
-THINGS = "bus car cup hat hen jar kite lamp map mug net oven pan pig pot rug sofa tent van wall".split()  # noqa: SIM905
-PROCESSOR = checkpoint.processor([*THINGS, "and", "a", "is"])
-TOKENIZER = PROCESSOR.tokenizer
-SETTINGS = {"processor": PROCESSOR, "config": crg.CRGConfig(bar=2)}
-STEPS = 24
-PENALTY = 1.3  # Without it, a random model names one thing over and over.
-GRAMMAR = [["▁a", "▁the"], [f"▁{thing}" for thing in THINGS], [".", ",", "▁and", "▁of"]]  # In a circle.
+from tests import albums, checks, tiny
+from tests.talkers import PENALTY, PROCESSOR, SETTINGS, STEPS, count_any_reply, stock, talker, verified
 
 
 @pytest.fixture(autouse=True)
 def _any_reply_counts(monkeypatch):
-    monkeypatch.setattr(questions, "_LEAST_MASS", 0)
-    monkeypatch.setattr(crg.reference.verify, "LEAST_MASS", 0)
-
-
-def talker(name="llava"):
-    """The first coordinates of its hidden state hold the token's place in GRAMMAR, which no layer changes."""
-    model, places = tiny.model(name), len(GRAMMAR)
-    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings().weight
-    head.weight = torch.nn.Parameter(8 * head.weight, requires_grad=False)
-    for path, module in model.get_decoder().named_modules():
-        if path.endswith(("o_proj", "out_proj", "down_proj")):
-            module.weight[:places] = 0
-        if path.endswith("v_proj"):  # So that the image counts for more.
-            module.weight *= 8
-    embeddings[:, :places] = head.weight[:, :places] = 0
-    embeddings[:, places - 1] = 1  # Any other token is followed as the last kind is.
-    for place, pieces in enumerate(GRAMMAR):
-        tokens = TOKENIZER.convert_tokens_to_ids(pieces)
-        embeddings[tokens, :places] = torch.eye(places)[place]
-        head.weight[tokens, (place - 1) % places] = 1000
-    return model
-
-
-def stock(model, inputs):
-    return checks.stock(model, inputs, STEPS, repetition_penalty=PENALTY).sequences
-
-
-def verified(model, inputs, decoder="fused", steps=STEPS, settings=None, **options):
-    options["repetition_penalty"] = PENALTY
-    return checks.gated(model, inputs, steps, SETTINGS | {"decoder": decoder} | (settings or {}), **options)
+    count_any_reply(monkeypatch)
 
 
 @pytest.mark.parametrize("decoder", checks.DECODERS)
@@ -68,6 +32,15 @@ def test_it_takes_back_what_the_reference_does(name, rows, bar, decoder):
     checks.assert_same(got, crg.reference.generate(model, inputs, crg.CRGConfig(bar=bar), STEPS, **options))
     assert any(got.taken_back)
     assert not torch.equal(got.sequences, stock(model, inputs))
+
+
+@pytest.mark.parametrize("decoder", checks.DECODERS)
+def test_a_static_cache_needs_no_room_for_the_questions(decoder):
+    model, inputs = talker("gemma3"), tiny.inputs("gemma3")
+    got = verified(model, inputs, decoder, steps=10, cache_implementation="static")
+    expected = verified(model, inputs, steps=10)
+    assert got.taken_back == expected.taken_back != [[]]
+    assert got.margins[0] == pytest.approx(expected.margins[0], abs=1e-3)
 
 
 def test_questions_alone_leave_the_stock_answer():
@@ -145,7 +118,7 @@ def test_a_job_gives_each_photo_its_own_answer_and_marks(album, decoder):
             "max_new_tokens": 20,
             "batch_size": batch_size,
             "decoder": decoder,
-            "bar": 2,
+            "bar": 20,
         }
         records = jobs.answer(model, PROCESSOR, photos, **options)
         return [(record["text"], record.get("taken_back")) for record in records]
@@ -167,7 +140,12 @@ def test_a_supplied_text_gets_the_doubts_that_it_got_when_it_was_generated(name,
         return [tokens[len(ids) - inputs["input_ids"].shape[1]]]
 
     output = checks.gated(
-        model, inputs, len(tokens), SETTINGS | {"config": config}, prefix_allowed_tokens_fn=scripted
+        model,
+        inputs,
+        len(tokens),
+        SETTINGS | {"config": config},
+        prefix_allowed_tokens_fn=scripted,
+        output_doubts=None,
     )
     generated = crg.words(model, PROCESSOR, output)
     supplied = crg.grounding(model, PROCESSOR, inputs, text, config=config)

@@ -9,7 +9,7 @@ import torch
 import crg_kernels as crg
 from crg_kernels.meter import Meter
 from crg_kernels.runtime.fused import workspace
-from tests import checks, tiny
+from tests import checks, talkers, tiny
 
 pytest.importorskip("triton", reason="Triton is installed only on Linux")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/test_gpu.py has a real device")
@@ -52,6 +52,16 @@ def test_every_method_gives_what_it_does_on_the_cpu(method, decoder):
         got = checks.gated(moved(model), on_device(inputs), 6, settings)
         assert got.sequences.is_cuda
     assert bool(device.counts["captures"]) == (decoder == "fused")
+    checks.assert_same(got, expected)
+
+
+def test_verify_asks_and_takes_back_on_the_device(monkeypatch):
+    talkers.count_any_reply(monkeypatch)
+    expected = talkers.verified(talkers.talker(), tiny.inputs(), steps=12, settings=TORCH | {"bar": 20})
+    model = talkers.talker()
+    with simulated_cuda():
+        got = talkers.verified(moved(model), on_device(tiny.inputs()), steps=12, settings=TORCH | {"bar": 20})
+    assert got.taken_back == expected.taken_back != [[]]
     checks.assert_same(got, expected)
 
 
