@@ -79,12 +79,13 @@ def test_by_default_a_yes_no_answer_is_left_alone(model, processor):
     assert (output.routes.gates == 1).all()
 
 
-def test_the_default_equals_the_reference(model, processor):
-    inputs = ask(processor, "coffee")
-    with crg.enable(model):
-        got = model.generate(**inputs, max_new_tokens=48, return_dict_in_generate=True)
-    assert torch.equal(got.sequences, crg.reference.generate(model, inputs, crg.CRGConfig(), 48))
-    assert (got.proposals != got.sequences[:, -48:]).any()
+@pytest.mark.parametrize(("settings", "steps"), [({"bar": 6}, 20), ({"method": "contrast"}, 48)], ids=str)
+def test_verify_and_route_contrast_equal_the_reference(model, processor, settings, steps):
+    inputs, config = ask(processor, "coffee"), crg.CRGConfig(**settings)
+    with crg.enable(model, config):
+        got = model.generate(**inputs, max_new_tokens=steps, return_dict_in_generate=True)
+    assert torch.equal(got.sequences, crg.reference.generate(model, inputs, config, steps))
+    assert got.taken_back[0] or (got.proposals != got.sequences[:, -steps:]).any()
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_a_job_gives_each_photo_its_own_answer_and_marks(album, decoder):
             "decoder": decoder,
             "bar": 20,
         }
-        records = jobs.answer(model, PROCESSOR, photos, **options)
+        records = jobs.answer(model, PROCESSOR, photos, "the", **options)
         return [(record["text"], record.get("taken_back")) for record in records]
 
     model, photos = talker(), sorted(album.images.iterdir())[:3]
