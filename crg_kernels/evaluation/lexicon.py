@@ -12,6 +12,8 @@ from crg_kernels.text import things
 # WordNet numbers its kinds of word, and the topics of its senses.
 _KINDS = {"1": "noun", "2": "verb", "3": "adjective", "4": "adverb", "5": "adjective"}
 _ANIMAL, _ARTIFACT, _BODY, _FOOD, _PERSON, _PLANT = 5, 6, 8, 13, 18, 20
+# Most nouns of two letters are words of other languages too.
+_SPELLING = re.compile("[a-z]{3,}|[a-z]+_[a-z]+|tv")
 _INSTANCE_OF = "@i"
 _LEAST_SHARE = 0.125  # Of a noun's uses. WordNet counted them in prose, which names few visible things.
 # These speak of the picture, or of nothing in particular.
@@ -37,7 +39,7 @@ def entries(wordnet: Traversable) -> Iterator[str]:
             uses[lemma]["body"] += weight
     left_out = _names(wordnet) | _NO_THING | {f"{word}s" for word in _NO_THING}
     for lemma, count in uses.items():
-        is_plain = re.fullmatch("[a-z]{2,}|[a-z]+_[a-z]+", lemma) and lemma not in left_out
+        is_plain = _SPELLING.fullmatch(lemma) and lemma not in left_out
         # Most words in -ing are verbs more often than things.
         least = max(count["noun"] / 2, 6) if re.fullmatch(".{3,}ing", lemma) else _LEAST_SHARE * count["noun"]
         is_a_thing = count["visible"] >= least and count["visible"] > count["body"]

@@ -189,6 +189,7 @@ def test_a_trace_shows_what_was_taken_back(album):
         ("The image shows a white bus at a train platform.", ["a bus", "a train platform"]),
         ("There is no dog. You could add a lamp. x = open(door)", []),
         ("It is a light color, with a lighter stripe.", ["a stripe"]),
+        ("El jugador corre.", []),
         ("Un chien dort sur le canapé.", []),
     ],
 )
