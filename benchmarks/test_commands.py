@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import workload
 
-MODEL = ["--model", workload.MODELS["256M"]]
+MODEL = ["--model", workload.MODELS["256M"], "--method", "contrast"]
 ONE_TILE = [*MODEL, "--one-tile"]
 COMMANDS = {
     "help": ["--help"],

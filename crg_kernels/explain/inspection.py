@@ -117,7 +117,10 @@ def inspect(
     for step in routes.acted[0].nonzero()[:, 0].tolist():
         proposal = int(routes.proposals[0, step])
         trace.replaced[step] = None if proposal == tokens[step] else _piece(tokenizer, proposal)
-        trace.after[step] = named(*candidates(output.logits[step][0]))
+        logits = output.logits[step][0]
+        # If the method left them alone, the two lists would differ only by the rounding of two passes.
+        if logits.log_softmax(-1)[tokens[step]] != routes.log_probabilities[0, step]:
+            trace.after[step] = named(*candidates(logits))
         visual_count, text_count = (int((x[step] != 1).sum()) for x in (trace.visual_gates, trace.gates))
         trace.actions[step] = (
             f"Here {output.method} gated {visual_count} visual and {text_count} text routes."

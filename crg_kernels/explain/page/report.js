@@ -186,10 +186,9 @@ function addAnswer() {
     if (struck[at] === null) {
       token.append(visible(piece));
     } else { // The space goes first, so that the struck token touches the one that took its place.
-      const space = piece.startsWith(" ") ? " " : "";
-      token.append(space);
+      token.append(piece.startsWith(" ") || struck[at].startsWith(" ") ? " " : "");
       element("del", token, struck[at].replaceAll("\n", "↵").trim() || "▫");
-      token.append(visible(piece.slice(space.length)));
+      token.append(visible(piece.replace(/^ /, "")));
     }
     token.classList.toggle("doubtful", doubtful.has(at));
     if (doubtful.has(at)) token.setAttribute("aria-description", "doubtful");
