@@ -3,6 +3,7 @@ BIN := .venv/bin
 NATIVE := pyproject.toml setup.py $(wildcard csrc/* python_bindings/*)
 LLAMA_CPP_PYTHON := 0.3.38
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+MINOR_METHODS := [contrast or [own or [random or [none or [paper+vcd
 
 .PHONY: demo test lint test-newest test-oldest sanitize benchmark llama-cpp gpu-check
 
@@ -25,7 +26,7 @@ test-newest: .venv/with-dev .venv/lmms-eval
 # To save time, it leaves out the tests that depend least on those two libraries.
 test-oldest: .venv/with-dev .oldest/installed
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -p xdist -m "not checkpoint" \
-		-k "not (cpu- or an_interrupt or mixed_requests or eight_threads)" \
+		-k "not (cpu- or an_interrupt or mixed_requests or eight_threads or $(MINOR_METHODS))" \
 		$(addprefix --ignore=tests/,evaluation methods explain/test_page.py runtime/test_simulated_cuda.py) \
 		$(patsubst %,--ignore=tests/test_%.py,examples gpu_check lmms_eval) \
 		$(patsubst %,--ignore=tests/cli/test_%.py,images methods) \

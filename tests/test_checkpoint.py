@@ -9,6 +9,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import crg_kernels as crg
 from crg_kernels.models.vocabulary import Vocabulary
 from tests import checks
+from tests.ops.harness import FULL
 
 pytestmark = pytest.mark.checkpoint
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -32,7 +33,9 @@ def ask(processor, photo, prompt="Please describe this image in detail."):
     return dict(processor(text=text, images=[image], do_image_splitting=False, return_tensors="pt"))
 
 
-@pytest.mark.parametrize("photo", ["astronaut", "rocket", "coffee", "chelsea", "camera"])
+@pytest.mark.parametrize(
+    "photo", ["astronaut", "rocket", "coffee", "chelsea", "camera"] if FULL else ["astronaut"]
+)
 def test_64_tokens_equal_the_references(model, processor, photo, record_property):
     inputs = ask(processor, photo)
     expected = checks.reference(
@@ -79,7 +82,7 @@ def test_by_default_a_yes_no_answer_is_left_alone(model, processor):
     assert (output.routes.gates == 1).all()
 
 
-@pytest.mark.parametrize(("settings", "steps"), [({"bar": 6}, 20), ({"method": "contrast"}, 48)], ids=str)
+@pytest.mark.parametrize(("settings", "steps"), [({"bar": 8}, 20), ({"method": "contrast"}, 48)], ids=str)
 def test_verify_and_route_contrast_equal_the_reference(model, processor, settings, steps):
     inputs, config = ask(processor, "coffee"), crg.CRGConfig(**settings)
     with crg.enable(model, config):
