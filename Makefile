@@ -23,15 +23,12 @@ test-newest: .venv/with-dev .venv/lmms-eval
 	$(PYTEST)
 
 # The newer packages underneath name pytest plug-ins that their older releases lack.
-# To save time, it leaves out the tests that depend least on those two libraries.
+# To save time, it runs only the tests that depend most on those two libraries.
 test-oldest: .venv/with-dev .oldest/installed
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -p xdist -m "not checkpoint" \
-		-k "not (cpu- or an_interrupt or mixed_requests or eight_threads or $(MINOR_METHODS))" \
-		$(addprefix --ignore=tests/,evaluation methods explain/test_page.py runtime/test_simulated_cuda.py) \
-		$(patsubst %,--ignore=tests/test_%.py,examples gpu_check lmms_eval) \
-		$(patsubst %,--ignore=tests/cli/test_%.py,images methods) \
-		$(patsubst %,--ignore=tests/decoding/test_%.py,guesses lookahead) \
-		$(patsubst %,--ignore=tests/jobs/test_%.py,jobs outputs requests resuming)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.oldest $(PYTEST) -p xdist \
+		-k "not (an_interrupt or mixed_requests or eight_threads or $(MINOR_METHODS))" \
+		tests/hf tests/ops/test_triton.py tests/cli/test_serve.py tests/test_released.py \
+		$(patsubst %,tests/runtime/test_%.py,caches families)
 
 # Builds a copy of the package, so that the extension in the checkout stays the fast one.
 sanitize: .venv/with-dev
