@@ -95,9 +95,8 @@ class Loop:
         """
         self._on_tokens = on_tokens
         self._draft_or_check()
-        if (
-            self.plan.reviews
-        ):  # Only now, as a question's sweep would overwrite rows that are still to be kept.
+        # Only now, as a question's sweep would overwrite rows that are still to be kept.
+        if self.plan.reviews:
             reviews.review(self.sequences, self.plan.lockstep)
             on_tokens()
 

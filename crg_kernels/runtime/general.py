@@ -120,15 +120,10 @@ class GeneralDecoder(routing.Handler):
         """One that goes on by itself from the cached positions, and only probes."""
         spec = self._spec._replace(effects=False, gated_forward=False)
         other = GeneralDecoder(self._anatomy, spec, self._transform)
-        other._prompt, other._length, other._probed = (
-            copy.copy(self._prompt),
-            self._length,
-            list(self._probed),
-        )
-        other._prompt.kwargs, other._prompt.cache = (
-            dict(self._prompt.kwargs),
-            copy.deepcopy(self._prompt.cache),
-        )
+        other._length, other._probed = self._length, list(self._probed)
+        other._prompt = copy.copy(self._prompt)
+        other._prompt.kwargs = dict(self._prompt.kwargs)
+        other._prompt.cache = copy.deepcopy(self._prompt.cache)
         return other
 
     def _go_back(self, position: int) -> None:
